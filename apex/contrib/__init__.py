@@ -1,0 +1,1 @@
+"""NVIDIA apex's contrib import paths."""

@@ -1,0 +1,22 @@
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from apex import _C
+
+
+@torch._disable_dynamo
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float | Tensor,
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+) -> Tensor:
+    """``torch.nn.utils.clip_grad_norm_``, with the norm in at least fp32.
+
+    Returns the norm before clipping. Only ``error_if_nonfinite`` waits for the GPU.
+    """
+    if isinstance(parameters, Tensor):
+        parameters = [parameters]
+    return _C.clip_grad_norm_(parameters, max_norm, float(norm_type), error_if_nonfinite)

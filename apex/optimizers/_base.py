@@ -1,0 +1,139 @@
+"""What all fused optimizers share. The step itself is one call into C++."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeVar, overload
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, ParamsT, StateDict
+
+from apex.optimizers import _checkpoint
+from apex.optimizers._state import Group, State, StateLayout
+
+Loss = TypeVar("Loss")
+StepKernel = Callable[[Optimizer, Tensor | None, Tensor | None], tuple[Tensor | None, Tensor | None]]
+
+
+def _check_options(group: Group) -> None:
+    for name in ("lr", "eps", "weight_decay", "momentum"):
+        if name in group and not group[name] >= 0:
+            raise ValueError(f"{name} must not be negative, but is {group[name]}")
+    if "betas" in group and not all(0 <= beta < 1 for beta in group["betas"]):
+        raise ValueError(f"betas must lie in [0, 1), but are {group['betas']}")
+
+
+def refuse_amsgrad(amsgrad: bool) -> None:
+    if amsgrad:
+        raise RuntimeError("amsgrad is supported by FusedAdamW only")
+
+
+class FusedOptimizer(Optimizer):
+    """The base of every optimizer here. docs/optimizers.md describes the common options.
+
+    Attributes:
+        grad_norm: The last step's gradient norm, unscaled and before clipping, on the device.
+            None unless that step clipped or ran under ``FusedGradScaler``.
+    """
+
+    _kernel: ClassVar[StepKernel]
+    _layout: ClassVar[StateLayout]
+    # Attributes that change the formula, by the key under which a checkpoint records each.
+    _modes: ClassVar[Mapping[str, str]]
+
+    grad_norm: Tensor | None = None
+    _skipped: Tensor | None = None
+
+    def __init__(
+        self,
+        params: ParamsT,
+        defaults: Group,
+        max_grad_norm: float | None,
+        master_weights: bool,
+        capturable: bool,
+    ) -> None:
+        if max_grad_norm is not None and not max_grad_norm >= 0:
+            raise ValueError(f"max_grad_norm must not be negative, but is {max_grad_norm}")
+        self.master_weights = master_weights
+        self.capturable = capturable
+        super().__init__(params, defaults)
+        self.max_grad_norm = max_grad_norm
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        # Not always: Lightning refuses to clip the gradients of an optimizer that says so.
+        return self.capturable
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], Loss]) -> Loss: ...
+    def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
+        """Updates every param that has a gradient, and returns the closure's loss."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._fused_step(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
+        return loss
+
+    @torch._disable_dynamo
+    def _fused_step(self, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
+        self.grad_norm, self._skipped = type(self)._kernel(self, grad_scale, found_inf)
+
+    def add_param_group(self, param_group: Group) -> None:
+        self._check_group({**self.defaults, **param_group})
+        super().add_param_group(param_group)
+        param_group.setdefault("step", 0)
+        if self.capturable:
+            self._move_scalars_to_device()
+
+    def _check_group(self, group: Group) -> None:
+        _check_options(group)
+
+    @property
+    def _device(self) -> torch.device | None:
+        return next((p.device for group in self.param_groups for p in group["params"]), None)
+
+    def _move_scalars_to_device(self) -> None:
+        device = self._device
+        for group in self.param_groups:
+            for key, dtype, shape in (("lr", torch.float32, ()), ("step", torch.int32, (1,))):
+                if not isinstance(group[key], Tensor):
+                    group[key] = torch.full(shape, group[key], dtype=dtype)
+                group[key] = group[key].to(device)
+
+    def _complete_state(self, param: Tensor, group: Group) -> State:
+        """Called from C++ for a param whose state lacks an entry, or has one of the wrong kind."""
+        state: State = self.state.setdefault(param, {})
+        self._layout.complete(state, param, group, self.master_weights)
+        return state
+
+    def _upgrade_group(self, group: Group, states: list[State]) -> None:
+        """Rewrites another library's saved group, and its params' states, in our terms."""
+
+    def state_dict(self) -> StateDict:
+        def record_modes(_: Optimizer, saved: StateDict) -> None:
+            for group in saved["param_groups"]:
+                group.update({key: bool(getattr(self, name)) for key, name in self._modes.items()})
+
+        with self.register_state_dict_post_hook(record_modes, prepend=True):
+            return super().state_dict()
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """Loads a copy of a checkpoint of ours, of NVIDIA apex or of ``torch.optim``."""
+        groups, state = self.param_groups, self.state
+
+        def adopt_scalars(_: Optimizer) -> None:
+            if self.capturable:
+                _checkpoint.keep_addresses(self, groups, state)
+
+        # As hooks, so that a user's own pre-hooks come first and post-hooks last.
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, saved: _checkpoint.convert(self, saved)),
+            self.register_load_state_dict_post_hook(adopt_scalars, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # `step` is there when a scheduler has wrapped it, and is bound to this very object.
+        return {k: v for k, v in vars(self).items() if not k.startswith("_") and k != "step"}

@@ -1,0 +1,150 @@
+"""Turns a saved state dict, ours or another library's, into this optimizer's own."""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import StateDict
+
+from apex.optimizers._state import MASTERS, Group, State, math_dtype
+
+if TYPE_CHECKING:
+    from apex.optimizers._base import FusedOptimizer
+
+# torch.optim's choices of implementation, which do not change the result.
+_IMPLEMENTATION_KEYS = ("foreach", "fused", "capturable")
+# torch.optim's options that only an optimizer with a default for them can honour.
+_FORMULA_KEYS = ("amsgrad", "maximize", "lr_decay")
+_MASTER_KEYS = tuple(key for key, _ in MASTERS.values())
+
+
+@torch.no_grad()
+def convert(optimizer: FusedOptimizer, saved: StateDict) -> StateDict:
+    """Changes neither argument. Keys the state by param, which torch's loader takes as it is."""
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    saved_sizes = [len(group["params"]) for group in saved["param_groups"]]
+    if sizes != saved_sizes:
+        raise ValueError(f"the checkpoint has groups of {saved_sizes} params, not of {sizes}")
+
+    unclaimed = dict(saved["state"])
+    groups, state = [], {}
+    for current, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        states = [dict(unclaimed.pop(index, {})) for index in saved_group["params"]]
+        group = dict(saved_group)
+        optimizer._upgrade_group(group, states)
+        _convert_group(optimizer, group, current, states)
+        groups.append(group)
+        for index, param, entries in zip(group["params"], current["params"], states, strict=True):
+            if any(value is not None for value in entries.values()):
+                state[param] = _convert_state(optimizer, entries, param, group, index)
+    return {"state": {**state, **unclaimed}, "param_groups": groups}
+
+
+def _convert_group(
+    optimizer: FusedOptimizer, group: Group, current: Group, states: list[State]
+) -> None:
+    _check_formula(optimizer, group)
+    for key in (*optimizer._modes, *_IMPLEMENTATION_KEYS):
+        group.pop(key, None)
+    for key, default in optimizer.defaults.items():
+        # torch.optim has neither option, and always behaves as if they were on.
+        group.setdefault(key, True if key in ("bias_correction", "grad_averaging") else default)
+    if "step" not in group:
+        group["step"] = max((int(state.get("step", 0)) for state in states), default=0)
+    for key, plain in (("lr", float), ("step", int)):
+        value, like = plain(group[key]), current.get(key)
+        group[key] = torch.full_like(like, value) if isinstance(like, Tensor) else value
+
+
+def _check_formula(optimizer: FusedOptimizer, group: Group) -> None:
+    name = type(optimizer).__name__
+    for key in (*(k for k in _FORMULA_KEYS if k not in optimizer.defaults), "differentiable"):
+        if group.get(key):
+            raise ValueError(f"the checkpoint has {key}={group[key]}, which {name} cannot honour")
+
+    modes = dict(group)
+    if "foreach" in group and "betas" not in group:
+        modes["decoupled_weight_decay"] = False  # torch's SGD and Adagrad know no other kind
+    if not group.get("weight_decay"):
+        modes.pop("decoupled_weight_decay", None)
+    for key, option in optimizer._modes.items():
+        ours = bool(getattr(optimizer, option))
+        if modes.get(key, ours) != ours:
+            raise ValueError(
+                f"the checkpoint was trained with {key}={modes[key]}, "
+                f"but this {name} has {option}={ours}"
+            )
+
+
+def _convert_state(
+    optimizer: FusedOptimizer, saved: State, param: Tensor, group: Group, index: int
+) -> State:
+    layout = optimizer._layout
+    others = saved.keys() - {"step", *layout.moments, *layout.statistics, *_MASTER_KEYS}
+    if others and layout.moments[0] not in saved:
+        raise ValueError(f"the saved state {sorted(others)} is that of another kind of optimizer")
+
+    def copy(key: str, dtype: torch.dtype) -> Tensor:
+        if saved[key].shape != param.shape:
+            raise ValueError(
+                f"the saved '{key}' of param {index} has shape {tuple(saved[key].shape)}, "
+                f"but the param has {tuple(param.shape)}"
+            )
+        return torch.empty_like(param, dtype=dtype).copy_(saved[key])
+
+    state = {
+        key: copy(key, math_dtype(param)) if key in layout.moments else _copy_to(value, param.device)
+        for key, value in saved.items()
+        if key not in _MASTER_KEYS and value is not None
+    }
+    if optimizer.master_weights and param.dtype in MASTERS:
+        key, dtype = MASTERS[param.dtype]
+        if key in saved:
+            state[key] = copy(key, dtype)
+        elif "master_weight" in saved:
+            state[key] = _remainder_of(copy("master_weight", torch.float32), param)
+    layout.complete(state, param, group, optimizer.master_weights)
+    return state
+
+
+def _copy_to(value: Any, device: torch.device) -> Any:
+    return value.to(device, copy=True) if isinstance(value, Tensor) else deepcopy(value)
+
+
+def _remainder_of(master: Tensor, weight: Tensor) -> Tensor:
+    bits = master.view(torch.int32)
+    distance = bits - weight.float().view(torch.int32)
+    # A weight that came by way of fp16 may be one step past the nearest. One that is further off
+    # has not been loaded yet, and will be the nearest, whose remainder is the master's low bits.
+    adjacent = distance.abs() <= 2**16
+    remainder = torch.where(adjacent, distance.clamp(-(2**15), 2**15 - 1), bits << 16 >> 16)
+    return remainder.to(torch.int16).view(torch.bfloat16)
+
+
+@torch.no_grad()
+def keep_addresses(
+    optimizer: FusedOptimizer, old_groups: list[Group], old_state: dict[Tensor, State]
+) -> None:
+    """Moves the loaded values into the tensors from before, which a CUDA graph may have captured."""
+    claimed: dict[int, float] = {}
+    for old, new in zip(old_groups, optimizer.param_groups, strict=True):
+        for key in ("lr", "step"):
+            # Groups that shared one tensor can go on doing so only if their values agree.
+            if claimed.setdefault(id(old[key]), float(new[key])) == float(new[key]):
+                _move_into(old, new, key)
+        for param in new["params"]:
+            if old_state.get(param):
+                state = optimizer._complete_state(param, new)
+                for key in state:
+                    _move_into(old_state[param], state, key)
+
+
+def _move_into(old: dict[str, Any], new: dict[str, Any], key: str) -> None:
+    before, after = old.get(key), new[key]
+    if not (isinstance(before, Tensor) and isinstance(after, Tensor)):
+        return
+    if (before.shape, before.dtype, before.device) == (after.shape, after.dtype, after.device):
+        new[key] = before.copy_(after)

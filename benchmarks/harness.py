@@ -1,0 +1,122 @@
+"""Times a case beside its peers, and judges it against its target. All times are in µs."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+Call = Callable[[], object]
+
+
+@dataclass
+class Result:
+    name: str
+    metric: str
+    floor: float | None
+    times: dict[str, dict[str, float]] = field(default_factory=dict)  # by contender, then metric
+    limit: float | None = None
+
+    def time(self, contender: str = "apex") -> float:
+        return self.times[contender][self.metric]
+
+    @property
+    def best_peer(self) -> str | None:
+        return min((name for name in self.times if name != "apex"), key=self.time, default=None)
+
+    def peer_limit(self, speedup: float, slack: float = 0) -> float:
+        """The most that we may take to be `speedup` times as fast as the best peer."""
+        if self.best_peer is None:
+            return float("inf")
+        return max(self.time(self.best_peer) / speedup, self.time(self.best_peer) + slack if slack else 0)
+
+    @property
+    def missed(self) -> bool:
+        return self.limit is not None and self.time() > self.limit
+
+
+@dataclass
+class Case:
+    """
+    Attributes:
+        contenders: By name, a function that sets the contender up and returns the call to time.
+            Ours is "apex", and its set-up checks its result.
+        floor_bytes: The fewest bytes that the operation must move.
+        metric: "wall" or "device": the time that the target and the ratios speak of.
+        limit: The most time that meets the target, given the measurements.
+    """
+
+    name: str
+    contenders: dict[str, Callable[[], Call]]
+    floor_bytes: int | None = None
+    metric: str = "wall"
+    limit: Callable[[Result], float] | None = None
+
+
+def _wall(call: Call, count: int, device: str) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    synchronize()
+    return (time.perf_counter() - start) * 1e6 / count
+
+
+def _device(call: Call, count: int, wall: float) -> float:
+    """Queues the calls behind a spinning kernel, so that the GPU never waits for the host."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(int(3000 * (min(wall, 2000) * count + 200)))  # cycles; 1.5x at 2 GHz
+    start.record()
+    for _ in range(count):
+        call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3 / count
+
+
+def measure(call: Call, device: str) -> dict[str, float]:
+    _wall(call, 2, device)
+    budget = 10_000 if device == "cuda" else 100_000
+    count = min(max(int(budget / _wall(call, 2, device)), 2), 200)
+    times = {"wall": statistics.median(_wall(call, count, device) for _ in range(5))}
+    if device == "cuda":
+        times["device"] = statistics.median(_device(call, min(count, 40), times["wall"]) for _ in range(5))
+    return times
+
+
+def copy_bandwidth(device: str) -> float:
+    """Bytes read plus bytes written per µs, in a copy far larger than any cache."""
+    source = torch.rand(2**29 if device == "cuda" else 2**27, device=device)
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / min(measure(lambda: target.copy_(source), device).values())
+
+
+def run(case: Case, device: str, bandwidth: float, skipped_peers: list[str]) -> Result:
+    floor = case.floor_bytes / bandwidth if case.floor_bytes else None
+    result = Result(case.name, case.metric if device == "cuda" else "wall", floor)
+    for name, set_up in case.contenders.items():
+        if name not in skipped_peers:
+            torch.manual_seed(0)
+            result.times[name] = measure(set_up(), device)
+            gc.collect(1)
+    result.limit = case.limit(result) if case.limit else None
+    return result
+
+
+HEADER = f"{'case':46}{'wall':>9}{'device':>9}{'floor':>9}{'share':>6}{'target':>9}  best peer"
+
+
+def format_row(result: Result) -> str:
+    def cell(value: float | None) -> str:
+        return f"{value:9.1f}" if value and value < float("inf") else f"{'-':>9}"
+
+    ours = result.times["apex"]
+    row = f"{result.name:46}{cell(ours['wall'])}{cell(ours.get('device'))}{cell(result.floor)}"
+    row += f"{result.floor / result.time():6.0%}" if result.floor else f"{'-':>6}"
+    row += cell(result.limit)
+    if peer := result.best_peer:
+        row += f"  {peer} {result.time(peer):.1f}, {result.time(peer) / result.time():.2f}x"
+    return row + ("  MISSED" if result.missed else "")

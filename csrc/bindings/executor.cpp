@@ -1,0 +1,82 @@
+#include "bindings/executor.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/Version.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/CPUAllocator.h>
+
+#ifdef APEX_WITH_CUDA
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
+#include <c10/cuda/CUDAStream.h>
+#endif
+
+namespace apex::bindings {
+
+// PyTorch's own choice, so that ATEN_CPU_CAPABILITY steers both.
+Isa cpu_isa() {
+  static const Isa isa = [] {
+    const std::string name = at::get_cpu_capability();
+    return name == "AVX512" ? Isa::kAvx512 : name == "AVX2" ? Isa::kAvx2 : Isa::kBaseline;
+  }();
+  return isa;
+}
+
+Executor::Executor(c10::Device device) : device_(device) {
+  TORCH_CHECK(device.is_cpu() || device.is_cuda(), "apex runs on CPU and CUDA tensors, not on ",
+              device);
+#ifndef APEX_WITH_CUDA
+  TORCH_CHECK(device.is_cpu(),
+              "apex-fused was built without CUDA, and got a CUDA tensor. Put the nvcc that matches "
+              "torch.version.cuda on PATH (or set CUDA_HOME), then run `pip install "
+              "--no-build-isolation --force-reinstall --no-deps .` in its source folder.");
+#endif
+}
+
+Cpu Executor::cpu() {
+  return {*this, cpu_isa(), [](int64_t count, int64_t grain, const Cpu::RangeBody& body) {
+            at::parallel_for(0, count, grain, body);
+          }};
+}
+
+#ifdef APEX_WITH_CUDA
+Cuda Executor::cuda() { return {*this, c10::cuda::getCurrentCUDAStream(device_.index())}; }
+#endif
+
+bool Executor::is_capturing() const {
+#ifdef APEX_WITH_CUDA
+  if (device_.is_cuda()) {
+    const c10::DeviceGuard guard(device_);
+    return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
+  }
+#endif
+  return false;
+}
+
+void* Executor::allocate_bytes(size_t bytes) {
+  c10::Allocator* allocator = c10::GetCPUAllocator();
+#ifdef APEX_WITH_CUDA
+  if (device_.is_cuda()) allocator = c10::cuda::CUDACachingAllocator::get();
+#endif
+  return scratch_.emplace_back(allocator->allocate(bytes)).get();
+}
+
+at::Tensor Executor::empty(at::IntArrayRef sizes, at::ScalarType type) const {
+  return at::empty(sizes, at::device(device_).dtype(type));
+}
+
+Scalar Executor::scalar(const at::Tensor& tensor, const char* name) {
+  TORCH_CHECK(tensor.numel() == 1, name, " must have one element, but has shape ", tensor.sizes());
+  if (tensor.is_cpu()) return tensor.item<double>();
+  if (tensor.device() == device_) {
+    switch (tensor.scalar_type()) {
+      case at::kFloat: return Scalar(tensor.const_data_ptr<float>());
+      case at::kDouble: return Scalar(tensor.const_data_ptr<double>());
+      case at::kInt: return Scalar(tensor.const_data_ptr<int32_t>());
+      default: break;
+    }
+  }
+  return Scalar(keep(tensor.detach().to(device_, at::kDouble)).const_data_ptr<double>());
+}
+
+}  // namespace apex::bindings

@@ -1,0 +1,71 @@
+// Connects the torch-free back ends to PyTorch's devices, streams, threads and allocators.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <vector>
+
+#include "core/backend.h"
+#include "core/scalar.h"
+
+namespace apex::bindings {
+
+// kAbsent for a dtype that no kernel takes.
+inline DType to_dtype(at::ScalarType type) {
+  switch (type) {
+    case at::kFloat: return DType::kFloat32;
+    case at::kBFloat16: return DType::kBFloat16;
+    case at::kHalf: return DType::kFloat16;
+    case at::kDouble: return DType::kFloat64;
+    default: return DType::kAbsent;
+  }
+}
+
+inline at::ScalarType math_type(at::ScalarType type) {
+  return type == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+Isa cpu_isa();
+
+// Runs one call's kernels on one device, and keeps their temporary memory until the call ends.
+class Executor : public Scratch {
+ public:
+  explicit Executor(c10::Device device);
+  Executor(const Executor&) = delete;
+  virtual ~Executor() = default;
+
+  [[nodiscard]] c10::Device device() const { return device_; }
+  [[nodiscard]] bool is_capturing() const;
+
+  // Calls body(backend), with the device current.
+  template <class Body>
+  void run(Body body) {
+#ifdef APEX_WITH_CUDA
+    if (device_.is_cuda()) {
+      const c10::DeviceGuard guard(device_);
+      return body(cuda());
+    }
+#endif
+    body(cpu());
+  }
+
+  // A one-element tensor from any device, as this device's kernels can read it.
+  Scalar scalar(const at::Tensor& tensor, const char* name);
+
+  [[nodiscard]] at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type) const;
+
+  // The reference holds until the next call.
+  const at::Tensor& keep(at::Tensor tensor) { return kept_.emplace_back(std::move(tensor)); }
+
+ private:
+  Cpu cpu();
+  Cuda cuda();
+  void* allocate_bytes(size_t bytes) override;
+
+  c10::Device device_;
+  c10::SmallVector<c10::DataPtr, 8> scratch_;
+  std::vector<at::Tensor> kept_;
+};
+
+}  // namespace apex::bindings

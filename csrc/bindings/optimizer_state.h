@@ -1,0 +1,83 @@
+// Reads a torch.optim.Optimizer's groups and state. Nothing is cached between steps, so nothing
+// can go stale, whatever a trainer swaps in the meantime.
+#pragma once
+
+#include "bindings/python.h"
+
+namespace apex::bindings {
+
+class ParamGroup {
+ public:
+  ParamGroup(py::handle dict, int64_t index) : dict_(dict), index_(index) {
+    TORCH_CHECK_TYPE(PyDict_Check(dict.ptr()), "param_groups[", index, "] must be a dict");
+  }
+
+  [[nodiscard]] py::handle dict() const { return dict_; }
+
+  template <Literal kKey>
+  [[nodiscard]] py::handle get() const {
+    const py::handle value = find(dict_, interned<kKey>());
+    TORCH_CHECK_VALUE(value, "param_groups[", index_, "] has no '", kKey.text, "'");
+    return value;
+  }
+
+  template <Literal kKey>
+  [[nodiscard]] double number() const {
+    return as_double(get<kKey>());
+  }
+
+  template <Literal kKey>
+  [[nodiscard]] bool flag(bool if_missing = false) const {
+    const py::handle value = find(dict_, interned<kKey>());
+    return value ? value.cast<bool>() : if_missing;
+  }
+
+  [[nodiscard]] std::pair<double, double> betas() const {
+    const Items pair(get<"betas">(), "betas must be a pair");
+    TORCH_CHECK_VALUE(pair.size() == 2, "param_groups[", index_, "]['betas'] must be a pair");
+    return {as_double(pair[0]), as_double(pair[1])};
+  }
+
+  [[nodiscard]] Items params() const { return Items(get<"params">(), "a group's params must be a list"); }
+
+  // For error messages.
+  [[nodiscard]] std::string param_name(int64_t i) const {
+    std::string name = c10::str("param_groups[", index_, "]['params'][", i, "]");
+    const py::handle names = find(dict_, interned<"param_names">());
+    if (names && i < static_cast<int64_t>(py::len(names))) {
+      name += " (" + std::string(py::str(names[py::int_(i)])) + ")";
+    }
+    return name;
+  }
+
+ private:
+  py::handle dict_;
+  int64_t index_;
+};
+
+// Finds each param's entry in optimizer.state. Tensor.__hash__ is Python code, so a lookup costs
+// as much as all the rest of a tensor's work; but entries nearly always come in the params' order.
+class StateCursor {
+ public:
+  explicit StateCursor(py::object state) : state_(std::move(state)) {
+    TORCH_CHECK_TYPE(PyDict_Check(state_.ptr()), "optimizer.state must be a dict");
+  }
+
+  // The next entry if it is this param's, and otherwise null.
+  py::handle advance(py::handle param) {
+    Py_ssize_t next = position_;
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    if (PyDict_Next(state_.ptr(), &next, &key, &value) == 0 || key != param.ptr()) return {};
+    position_ = next;
+    return value;
+  }
+
+  py::handle look_up(py::handle param) const { return find(state_, param); }
+
+ private:
+  py::object state_;
+  Py_ssize_t position_ = 0;
+};
+
+}  // namespace apex::bindings

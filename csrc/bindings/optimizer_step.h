@@ -1,0 +1,246 @@
+// The whole of Optimizer.step(), for any rule: walk the params, then run the step on each device.
+#pragma once
+
+#include <ATen/ops/_foreach_add.h>
+#include <ATen/ops/zeros.h>
+
+#include "bindings/optimizer_state.h"
+#include "bindings/work.h"
+#include "optim/step.h"
+
+namespace apex::bindings {
+
+using OptionalTensor = std::optional<at::Tensor>;
+
+// Loss scaling comes in two forms. torch's GradScaler has looked for overflow and gives
+// `found_inf`, and `scale` unless it has unscaled already. FusedGradScaler gives `scale` alone.
+struct LossScaling {
+  OptionalTensor scale;
+  OptionalTensor found_inf;
+
+  [[nodiscard]] bool checks_overflow() const { return scale && !found_inf; }
+  [[nodiscard]] bool unscales_in_place() const { return scale && found_inf; }
+};
+
+// The gradient norm, and whether the step was skipped; each only where it was asked for.
+using StepResult = std::pair<OptionalTensor, OptionalTensor>;
+
+template <class R, class ReadOptions>
+class OptimizerStep {
+ public:
+  OptimizerStep(py::handle optimizer, LossScaling scaling, ReadOptions read_options)
+      : optimizer_(optimizer),
+        scaling_(std::move(scaling)),
+        read_options_(read_options),
+        groups_(optimizer.attr(interned<"param_groups">()), "param_groups must be a list"),
+        cursor_(optimizer.attr(interned<"state">())),
+        layout_(optimizer.attr(interned<"_layout">())),
+        moment_keys_(layout_.attr(interned<"moments">())),
+        statistic_keys_(layout_.attr(interned<"statistics">())),
+        master_weights_(optimizer.attr(interned<"master_weights">()).template cast<bool>()),
+        capturable_(optimizer.attr(interned<"capturable">()).template cast<bool>()) {}
+
+  StepResult run(optim::Clipping clipping) {
+    gather();
+    const py::object max_norm = optimizer_.attr(interned<"max_grad_norm">());
+    const bool needs_norm = !max_norm.is_none() || scaling_.checks_overflow();
+    auto [norm, skipped] = StepResult{measure(needs_norm), std::nullopt};
+
+    for (DeviceWork& work : works_) {
+      optim::Gradients& gradients = work.gradients;
+      if (scaling_.found_inf) gradients.skip = work.scalar(*scaling_.found_inf, "found_inf");
+      if (needs_norm) gradients.norm = work.scalar(*norm, "the gradient norm");
+      gradients.skip_non_finite_norm = needs_norm;
+      if (!max_norm.is_none()) {
+        gradients.max_norm = as_scalar(work, max_norm, "max_grad_norm");
+        gradients.clipping = clipping;
+      }
+      if (scaling_.checks_overflow() && !skipped) {
+        skipped = work.empty({}, at::kFloat);
+        gradients.skipped = skipped->template mutable_data_ptr<float>();
+      }
+      work.begin_writes();
+    }
+    for (DeviceWork& work : works_) {
+      work.write([&](const auto& backend) {
+        update(backend, work.batch, work.gradients);
+        if (work.scaled_grads.empty()) return;
+        drop_repeats(work.scaled_grads);
+        apply(backend, multi_tensor::Scale{{}, work.gradients.unscale}, work.scaled_grads);
+      });
+    }
+    count_call();
+    if (scaling_.checks_overflow() && !skipped) skipped = at::zeros({});
+    return {norm, skipped};
+  }
+
+ private:
+  static constexpr int kOperands = optim::kFirstMoment + R::kMoments;
+  static constexpr unsigned kWritten = (1U << kOperands) - 2;  // all but the gradient
+
+  struct DeviceWork : Work {
+    using Work::Work;
+    optim::Batch<R> batch;
+    optim::Gradients gradients;
+    std::vector<multi_tensor::Row<2>> scaled_grads;
+    int64_t current_group = -1;
+    bool capturing = is_capturing();
+  };
+
+  struct ParamState {
+    std::array<const at::Tensor*, kOperands> operands{};
+    const at::Tensor* count = nullptr;
+    const at::Tensor* statistic = nullptr;
+  };
+
+  void gather() {
+    for (int64_t g = 0; g < groups_.size(); ++g) param_count_ += ParamGroup(groups_[g], g).params().size();
+    AddressSet seen(param_count_);
+    for (int64_t g = 0; g < groups_.size(); ++g) {
+      const ParamGroup group(groups_[g], g);
+      const Items params = group.params();
+      for (int64_t i = 0; i < params.size(); ++i) {
+        const at::Tensor* param = as_tensor(params[i]);
+        TORCH_CHECK_TYPE(param != nullptr, group.param_name(i), " is not a tensor");
+        const py::handle entry = cursor_.advance(params[i]);
+        const at::Tensor& grad = param->unsafeGetTensorImpl()->grad();
+        if (!grad.defined()) continue;
+        try {
+          DeviceWork& work = works_.on(param->device());
+          if (work.current_group != g) open_group(work, group, g);
+          add(work, group, params[i], grad, entry ? entry : cursor_.look_up(params[i]));
+          if (!seen.insert(param->unsafeGetTensorImpl()->data())) {
+            throw OperandError{optim::kWeight, "is listed twice, or shares memory with another param"};
+          }
+        } catch (const OperandError& error) {
+          TORCH_CHECK(false, operand_name(error.operand), group.param_name(i), " ", error.problem);
+        }
+      }
+    }
+  }
+
+  void open_group(DeviceWork& work, const ParamGroup& group, int64_t index) {
+    const Scalar lr = as_scalar(work, group.get<"lr">(), "lr");
+    TORCH_CHECK(!work.capturing || capturable_,
+                "to capture step() in a CUDA graph, build the optimizer with capturable=True");
+    TORCH_CHECK(!work.capturing || !lr.on_host(), "to capture step() in a CUDA graph, param_groups[",
+                index, "]['lr'] must be a tensor on ", work.device(), "; change it with fill_()");
+    work.batch.groups.push_back({lr, {}, read_options_(group)});
+    work.batch.reserve(param_count_);
+    work.current_group = index;
+  }
+
+  void add(DeviceWork& work, const ParamGroup& group, py::handle param, const at::Tensor& grad,
+           py::handle entry) {
+    const at::Tensor& weight = THPVariable_Unpack(param.ptr());
+    const bool uses_last = R::uses_last_moment(work.batch.groups.back().options);
+    ParamState state;
+    if (!read_state(weight, entry, uses_last, state)) [[unlikely]] {
+      Work(work.device()).row(std::array{&grad, &weight}, 0b10);  // no state for a faulty param
+      if (work.capturing) throw OperandError{optim::kWeight, "has no state: step once before capture"};
+      const py::object completed = optimizer_.attr("_complete_state")(param, group.dict());
+      TORCH_INTERNAL_ASSERT(read_state(weight, completed, uses_last, state));
+    }
+    // The weight's dtype decides the precision of the maths.
+    const bool too_wide = grad.scalar_type() == at::kDouble && weight.scalar_type() != at::kDouble;
+    state.operands[optim::kGrad] = too_wide ? &work.keep(grad.to(at::kFloat)) : &grad;
+    state.operands[optim::kWeight] = &weight;
+
+    auto row = work.row(state.operands, kWritten);
+    if (row.dtype[optim::kCompanion] == DType::kBFloat16) row.dtype[optim::kCompanion] = DType::kBits16;
+    optim::Statistic statistic;
+    if constexpr (R::kHasStatistic) {
+      statistic = {state.statistic->mutable_data_ptr(), to_dtype(state.statistic->scalar_type())};
+    }
+    work.batch.add(row, static_cast<float*>(state.count->mutable_data_ptr()), statistic);
+    work.will_write(weight);
+    if (scaling_.unscales_in_place()) {
+      work.scaled_grads.push_back(work.row(std::array{&grad, &grad}, 0b10));
+      work.will_write(grad);
+    }
+  }
+
+  // False if an entry is missing or of the wrong kind, which Python then puts right.
+  bool read_state(const at::Tensor& weight, py::handle entry, bool uses_last, ParamState& state) const {
+    if (!entry || !PyDict_Check(entry.ptr())) return false;
+    const auto read = [&](py::handle key, at::ScalarType type, const at::Tensor*& tensor) {
+      tensor = as_tensor(find(entry, key));
+      return tensor != nullptr && tensor->scalar_type() == type;
+    };
+    const auto read_scalar = [&](py::handle key, at::ScalarType type, const at::Tensor*& tensor) {
+      return read(key, type, tensor) && tensor->numel() == 1 && tensor->device() == weight.device();
+    };
+    const at::ScalarType type = weight.scalar_type();
+    bool valid = read_scalar(interned<"step">(), at::kFloat, state.count);
+    for (int k = 0; k < R::kMoments - (uses_last ? 0 : 1); ++k) {
+      valid &= read(moment_keys_[k], math_type(type), state.operands[optim::kFirstMoment + k]);
+    }
+    if constexpr (R::kHasStatistic) valid &= read_scalar(statistic_keys_[0], math_type(type), state.statistic);
+    const at::Tensor*& companion = state.operands[optim::kCompanion];
+    if (master_weights_ && type == at::kBFloat16) valid &= read(interned<"remainder">(), type, companion);
+    if (master_weights_ && type == at::kHalf) valid &= read(interned<"master_weight">(), at::kFloat, companion);
+    return valid;
+  }
+
+  [[nodiscard]] std::string operand_name(int operand) const {
+    if (operand == optim::kWeight) return "";
+    if (operand == optim::kGrad) return "the gradient of ";
+    if (operand == optim::kCompanion) return "the master weight of ";
+    return "state '" + std::string(py::str(moment_keys_[operand - optim::kFirstMoment])) + "' of ";
+  }
+
+  // Runs the first pass over the gradients, and returns their norm if that is `wanted`.
+  OptionalTensor measure(bool wanted) {
+    c10::SmallVector<at::Tensor, 2> norms;
+    for (DeviceWork& work : works_) {
+      if (scaling_.scale) work.gradients.unscale = work.scalar(*scaling_.scale, "grad_scale").reciprocal();
+      const at::ScalarType type = wanted && multi_tensor::has_fp64<kOperands>(work.batch.rows) ? at::kDouble : at::kFloat;
+      void* total = wanted ? norms.emplace_back(work.empty({}, type)).mutable_data_ptr() : nullptr;
+      work.run([&](const auto& backend) {
+        optim::measure(backend, work.batch, work.gradients, total, to_dtype(type));
+      });
+    }
+    if (!wanted) return std::nullopt;
+    return norms.empty() ? at::zeros({}) : combine_norms(norms, 2);
+  }
+
+  void count_call() const {
+    std::vector<at::Tensor> on_device;
+    const py::handle key = interned<"step">();
+    for (int64_t g = 0; g < groups_.size(); ++g) {
+      const py::handle calls = find(groups_[g], key);
+      if (const at::Tensor* tensor = calls && PyLong_Check(calls.ptr()) ? nullptr : as_tensor(calls)) {
+        on_device.push_back(*tensor);
+      } else {
+        groups_[g][key] = calls ? calls + py::int_(1) : py::object(py::int_(1));
+      }
+    }
+    if (!on_device.empty()) at::_foreach_add_(on_device, 1);
+  }
+
+  const py::handle optimizer_;
+  const LossScaling scaling_;
+  const ReadOptions read_options_;
+  const Items groups_;
+  StateCursor cursor_;
+  const py::object layout_;
+  const Items moment_keys_;
+  const Items statistic_keys_;
+  const bool master_weights_;
+  const bool capturable_;
+  size_t param_count_ = 0;
+  PerDevice<DeviceWork> works_;
+};
+
+// Binds name(optimizer, grad_scale, found_inf). `configure(optimizer)` reads the optimizer's own
+// options, and returns a function from a ParamGroup to R::Options.
+template <class R, class Configure>
+void define_step(py::module_& module, const char* name, Configure configure,
+                 optim::Clipping clipping = optim::Clipping::kTorch) {
+  define(module, name, [=](py::handle optimizer, OptionalTensor scale, OptionalTensor found_inf) {
+    using Step = OptimizerStep<R, decltype(configure(optimizer))>;
+    return Step(optimizer, {std::move(scale), std::move(found_inf)}, configure(optimizer)).run(clipping);
+  });
+}
+
+}  // namespace apex::bindings

@@ -1,0 +1,143 @@
+// Turns tensors into the engine's rows, with every check made before anything is written.
+#pragma once
+
+#include <array>
+#include <bit>
+#include <deque>
+#include <string>
+
+#include "bindings/executor.h"
+#include "multi_tensor/apply.h"
+
+namespace apex::bindings {
+
+// Thrown with an operand's position. The caller knows what to call the tensor.
+struct OperandError {
+  int operand;
+  std::string problem;
+};
+
+// One device's share of a multi-tensor call.
+class Work : public Executor {
+ public:
+  using Executor::Executor;
+
+  // `written` has a bit per operand; null operands are absent. Tensors whose elements do not line
+  // up in memory with the first written one's are replaced by copies that do, until write() ends.
+  template <size_t N>
+  multi_tensor::Row<N> row(const std::array<const at::Tensor*, N>& tensors, unsigned written) {
+    const int lead = written == 0 ? 0 : std::countr_zero(written);
+    multi_tensor::Row<N> result{.data = {}, .numel = tensors[lead]->numel(), .dtype = {}};
+    bool contiguous = true;
+    for (int k = 0; k < static_cast<int>(N); ++k) {
+      if (tensors[k] == nullptr) continue;
+      c10::TensorImpl& tensor = *tensors[k]->unsafeGetTensorImpl();
+      result.dtype[k] = to_dtype(c10::typeMetaToScalarType(tensor.dtype()));
+      if (tensor.key_set().has_any(kUnsupportedKeys) || result.dtype[k] == DType::kAbsent ||
+          tensor.device() != device() || tensor.numel() != result.numel || !has_memory(tensor))
+          [[unlikely]] {
+        throw OperandError{k, explain(*tensors[k], *tensors[lead])};
+      }
+      contiguous &= tensor.is_contiguous();
+      result.data[k] = address(tensor, (written >> k & 1) != 0);
+    }
+    if (!contiguous) line_up(tensors, written, *tensors[lead], result.data);
+    return result;
+  }
+
+  // Has autograd see the tensor as changed in place, once begin_writes() is called.
+  void will_write(const at::Tensor& tensor) { changing_.push_back(tensor.unsafeGetTensorImpl()); }
+  void begin_writes();
+
+  // Calls body(backend) with the bookkeeping that writing needs around it.
+  template <class Body>
+  void write(Body body) {
+    begin_writes();
+    run(body);
+    write_back();
+  }
+
+  // The address of a one-element tensor that a kernel writes.
+  template <class T>
+  T* one(const at::Tensor& tensor, const char* name) const {
+    constexpr at::ScalarType kType = c10::CppTypeToScalarType<T>::value;
+    TORCH_CHECK(tensor.scalar_type() == kType && tensor.numel() == 1 && tensor.device() == device(),
+                name, " must be one ", kType, " on ", device(), ", but is ", tensor.sizes(), " of ",
+                tensor.scalar_type(), " on ", tensor.device());
+    return tensor.mutable_data_ptr<T>();
+  }
+
+ private:
+  static constexpr c10::DispatchKeySet kUnsupportedKeys{
+      c10::DispatchKey::Sparse,           c10::DispatchKey::SparseCsr,
+      c10::DispatchKey::MkldnnCPU,        c10::DispatchKey::NestedTensor,
+      c10::DispatchKey::Python,           c10::DispatchKey::Negative,
+      c10::DispatchKey::ZeroTensor,       c10::DispatchKey::Functionalize,
+      c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper};
+
+  // Sharding wrappers shrink a storage to nothing and leave its tensors' sizes as they were.
+  static bool has_memory(const c10::TensorImpl& tensor) {
+    return tensor.numel() == 0 || tensor.unsafe_storage().nbytes() > 0;
+  }
+
+  static void* address(c10::TensorImpl& tensor, bool written) {
+    return written ? tensor.mutable_data() : const_cast<void*>(tensor.data());
+  }
+
+  [[nodiscard]] std::string explain(const at::Tensor& tensor, const at::Tensor& lead) const;
+  void write_back();
+  void line_up(std::span<const at::Tensor* const> tensors, unsigned written, const at::Tensor& lead,
+               void** data);
+
+  struct Staged {
+    at::Tensor original;
+    at::Tensor copy;
+  };
+
+  std::vector<Staged> staged_;
+  std::vector<c10::TensorImpl*> changing_;
+};
+
+// Work of type W for each device that a call meets, in order of appearance.
+template <class W>
+class PerDevice : public std::deque<W> {
+ public:
+  W& on(c10::Device device) {
+    for (W& work : *this) {
+      if (work.device() == device) return work;
+    }
+    return this->emplace_back(device);
+  }
+};
+
+// The p-norm of each device's own p-norm, on the first device.
+at::Tensor combine_norms(at::TensorList norms, double p);
+
+// Finds tensors that start at the same address, in a few nanoseconds each.
+class AddressSet {
+ public:
+  explicit AddressSet(size_t capacity) : slots_(std::bit_ceil(4 * capacity + 2)) {}
+
+  // False if the address was there already. Null, as of an empty tensor, is always new.
+  bool insert(const void* address) {
+    const int shift = std::countl_zero(slots_.size()) + 1;
+    size_t slot = reinterpret_cast<uintptr_t>(address) * 0x9e3779b97f4a7c15 >> shift;
+    for (; slots_[slot] != nullptr; slot = (slot + 1) & (slots_.size() - 1)) {
+      if (slots_[slot] == address) return false;
+    }
+    slots_[slot] = address;
+    return true;
+  }
+
+ private:
+  std::vector<const void*> slots_;
+};
+
+// Drops repeats, so that a gradient which two params share is scaled once.
+template <int N>
+void drop_repeats(std::vector<multi_tensor::Row<N>>& rows) {
+  AddressSet seen(rows.size());
+  std::erase_if(rows, [&](const auto& row) { return !seen.insert(row.data[0]); });
+}
+
+}  // namespace apex::bindings

@@ -1,0 +1,103 @@
+// CPU building blocks: plain loops that the compiler vectorises, once per instruction set.
+#pragma once
+
+#include <algorithm>
+
+#include "core/backend.h"
+#include "type_shim.h"
+
+namespace apex::simd {
+
+// Flattening inlines the whole of `body`, so no wide instruction leaks into a shared function.
+#ifdef __x86_64__
+template <class Body>
+[[gnu::flatten, gnu::target("avx512f,avx512bw,avx512dq,avx512vl,fma")]] void run_avx512(
+    const Body& body) {
+  body();
+}
+
+template <class Body>
+[[gnu::flatten, gnu::target("avx2,fma")]] void run_avx2(const Body& body) {
+  body();
+}
+#endif
+
+template <class Body>
+[[gnu::flatten]] void run_baseline(const Body& body) {
+  body();
+}
+
+// Runs `body` as compiled for `isa`.
+template <class Body>
+void run([[maybe_unused]] Isa isa, const Body& body) {
+#ifdef __x86_64__
+  if (isa == Isa::kAvx512) return run_avx512(body);
+  if (isa == Isa::kAvx2) return run_avx2(body);
+#endif
+  run_baseline(body);
+}
+
+// Iterations must be independent.
+template <class Body>
+void for_each(int64_t count, Body body) {
+#pragma GCC ivdep
+  for (int64_t i = 0; i < count; ++i) body(i);
+}
+
+// Combines term(0) ... term(count - 1) in an order that depends on `count` alone.
+template <class T, class Combine, class Term>
+T fold(int64_t count, Combine combine, Term term) {
+  constexpr int kLanes = 64;  // several registers, to cover the latency of an addition
+  T lanes[kLanes] = {};
+  int64_t first = 0;
+  const auto accumulate = [&](int64_t i) { lanes[i] = combine(lanes[i], term(first + i)); };
+  for (; first + kLanes <= count; first += kLanes) for_each(kLanes, accumulate);
+  for_each(count - first, accumulate);
+#pragma GCC unroll 6
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for_each(half, [&](int64_t i) { lanes[i] = combine(lanes[i], lanes[i + half]); });
+  }
+  return lanes[0];
+}
+
+// A run of elements of any dtype, seen as an array of T: the memory itself where it holds T,
+// otherwise `buffer`, which load() and store() convert to and from.
+template <std::floating_point T>
+class Window {
+ public:
+  Window() = default;
+  Window(const void* data, DType dtype, int64_t first, int64_t count, T* buffer)
+      : memory_(const_cast<char*>(static_cast<const char*>(data)) + first * size_of(dtype)),
+        values_(dtype == kDTypeOf<T> ? static_cast<T*>(memory_) : buffer),
+        count_(count),
+        dtype_(dtype) {}
+
+  [[nodiscard]] T* values() const { return values_; }
+
+  T* load() const {
+    if (dtype_ == DType::kAbsent) std::fill_n(values_, count_, T{0});
+    convert([]<class S>(S& stored, T& value) { value = widen(stored); });
+    return values_;
+  }
+
+  void store() const {
+    convert([]<class S>(S& stored, T& value) { stored = narrow<S>(value); });
+  }
+
+ private:
+  template <class Convert>
+  void convert(Convert element) const {
+    dispatch<sizeof(T) / 2>(dtype_, [&]<class S>(Type<S>) {
+      for_each(count_, [element, stored = static_cast<S*>(memory_), values = values_](int64_t i) {
+        element(stored[i], values[i]);
+      });
+    });
+  }
+
+  void* memory_;
+  T* values_;
+  int64_t count_;
+  DType dtype_;
+};
+
+}  // namespace apex::simd

@@ -1,0 +1,221 @@
+// multi_tensor_apply: runs an element-wise op over any number of tensors. The traversals
+// (apply_cuda.cu, apply_cpu.cpp) own chunks, alignment, tails and dtypes; an op owns the maths.
+//
+// An op derives from Elementwise<...>, and its operator()(Tile&) gets a few elements of one row:
+//   Tile::Value            float, or double if an operand is fp64
+//   tile.row, tile.dtype(k)  the row's position in the list, and how operand k is stored
+//   tile.each(f)           calls f(operand 0, operand 1, ...) on each element, by reference
+//   tile.fold(combine, f)  combines what f returns
+// An op that reduces names its Norm and returns Terms. Each op is listed in instances.h.
+#pragma once
+
+#include <algorithm>
+#include <span>
+
+#include "core/backend.h"
+#include "core/reduce.h"
+#include "type_shim.h"
+
+namespace apex::multi_tensor {
+
+// The i-th tensor of each list: dense, and with their elements in the same order.
+template <int N>
+struct Row {
+  void* data[N];
+  int64_t numel;
+  DType dtype[N];
+
+  [[nodiscard]] DType math_dtype() const {
+    return std::ranges::count(dtype, DType::kFloat64) > 0 ? DType::kFloat64 : DType::kFloat32;
+  }
+
+  [[nodiscard]] Row<1> operand(int k) const { return {{data[k]}, numel, {dtype[k]}}; }
+};
+
+template <int N>
+bool has_fp64(std::span<const Row<N>> rows) {
+  return std::ranges::any_of(rows, [](const Row<N>& row) { return row.math_dtype() == DType::kFloat64; });
+}
+
+enum Access : uint8_t {
+  kRead = 1,
+  kWrite = 2,
+  kOptional = 4,  // may be absent
+  kUpdate = kRead | kWrite,
+  kOptionalRead = kOptional | kRead,
+  kOptionalUpdate = kOptional | kUpdate,
+};
+
+// The dtypes of a row's operands, a byte each. Those that are not named are fp32.
+enum class Signature : uint64_t {};
+
+constexpr Signature signature(std::same_as<DType> auto... dtypes) {
+  uint64_t bytes = 0;
+  int k = 0;
+  ((bytes |= static_cast<uint64_t>(dtypes) << 8 * k++), ...);
+  return Signature{bytes};
+}
+
+APEX_HD constexpr DType dtype_of(Signature types, int operand) {
+  const auto named = static_cast<DType>(static_cast<uint64_t>(types) >> 8 * operand & 0xff);
+  return named == DType::kAbsent ? DType::kFloat32 : named;
+}
+
+constexpr int widest(Signature types, int operands) {
+  int bytes = 0;
+  for (int k = 0; k < operands; ++k) bytes = std::max(bytes, size_of(dtype_of(types, k)));
+  return bytes;
+}
+
+template <Signature...>
+struct Signatures {};
+
+inline constexpr DType kF32 = DType::kFloat32;
+inline constexpr DType kF16 = DType::kFloat16;
+inline constexpr DType kBF16 = DType::kBFloat16;
+
+template <Access... kAccess>
+struct Elementwise {
+  static constexpr int kOperands = sizeof...(kAccess);
+  static constexpr int kTerms = 0;  // how many norms the op measures
+  // Per GPU thread. Ops that read few operands need more to keep enough bytes in flight.
+  static constexpr int kElements = 4;
+  // The dtype combinations that get vector accesses on the GPU. All others work too.
+  using FastTypes = Signatures<signature(kF32), signature(kF16), signature(kBF16)>;
+
+  APEX_HD static constexpr bool has(Access access, int operand) {
+    int k = 0;
+    return ((k++ == operand && (kAccess & access) != 0) || ...);
+  }
+
+  // A skipped row is neither read nor written.
+  template <class T>
+  [[nodiscard]] APEX_HD bool skips(int /*row*/) const {
+    return false;
+  }
+};
+
+template <class Op>
+using Rows = std::span<const Row<Op::kOperands>>;
+
+struct L2Norm {
+  using Combine = Sum;
+  template <class T>
+  APEX_HD static T term(T value) {
+    return value * value;
+  }
+  APEX_HD static double finish(double total) { return std::sqrt(total); }
+};
+
+struct MaxNorm {
+  using Combine = Max;
+  template <class T>
+  APEX_HD static T term(T value) {
+    return std::abs(value);
+  }
+  APEX_HD static double finish(double total) { return total; }
+};
+
+template <class T, int kCount>
+struct Terms {
+  T values[kCount];
+};
+
+template <class Norm>
+struct CombineTerms {
+  template <class T, class U, int kCount>
+  APEX_HD Terms<T, kCount> operator()(Terms<T, kCount> a, const Terms<U, kCount>& b) const {
+    for (int k = 0; k < kCount; ++k) {
+      a.values[k] = typename Norm::Combine{}(a.values[k], static_cast<T>(b.values[k]));
+    }
+    return a;
+  }
+};
+
+// A chunk is the unit of work and of partial results: one GPU block, or one item for a CPU thread.
+inline constexpr int kBlockThreads = 256;
+
+template <class Op, class Backend>
+inline constexpr int64_t kChunkSize =
+    std::same_as<Backend, Cuda> ? (kBlockThreads * Op::kElements) : 16384;
+
+// An empty tensor has one chunk too, which gives it a norm like any other.
+template <class Op, class Backend>
+APEX_HD int64_t chunk_count(int64_t numel) {
+  return numel == 0 ? 1 : ceil_div(numel, kChunkSize<Op, Backend>);
+}
+
+struct Segment {
+  int64_t begin;
+  int64_t end;
+};
+
+// Where the norms go. Each pointer may be null.
+struct NormOutputs {
+  void* per_row = nullptr;  // [rows][terms]
+  DType per_row_dtype = DType::kFloat64;
+  void* total = nullptr;  // [terms]
+  DType total_dtype = DType::kFloat64;
+  int32_t* overflow = nullptr;
+};
+
+// One partial result per chunk, summed in a fixed order afterwards: reruns are bitwise equal.
+template <class Op>
+struct Reduction {
+  Reduction() = default;
+
+  template <class Backend>
+  Reduction(const Backend& backend, Rows<Op> list, const NormOutputs& destination)
+      : outputs(destination), rows(static_cast<int>(list.size())) {
+    for (const auto& row : list) chunks += chunk_count<Op, Backend>(row.numel);
+    partials = backend.scratch.template allocate<Terms<double, Op::kTerms>>(chunks);
+    segments = backend.scratch.template allocate<Segment>(rows);
+  }
+
+  // The finish is a list of independent jobs: the total first, if wanted, and then each row.
+  [[nodiscard]] APEX_HD int first_job() const { return outputs.total != nullptr ? -1 : 0; }
+  [[nodiscard]] APEX_HD int end_job() const { return outputs.per_row != nullptr ? rows : 0; }
+  [[nodiscard]] APEX_HD Segment segment(int job) const {
+    return job < 0 ? Segment{0, chunks} : segments[job];
+  }
+
+  APEX_HD void publish(int job, const Terms<double, Op::kTerms>& terms) const {
+    for (int k = 0; k < Op::kTerms; ++k) {
+      const double norm = Op::Norm::finish(terms.values[k]);
+      if (job < 0) {
+        store_element(outputs.total, outputs.total_dtype, k, norm);
+      } else {
+        store_element(outputs.per_row, outputs.per_row_dtype, job * Op::kTerms + k, norm);
+      }
+      if (outputs.overflow != nullptr && !is_finite(norm)) raise_flag(outputs.overflow);
+    }
+  }
+
+  NormOutputs outputs;
+  Terms<double, Op::kTerms>* partials = nullptr;
+  Segment* segments = nullptr;  // each row's partials
+  int64_t chunks = 0;
+  int rows = 0;
+};
+
+template <class Op>
+  requires(Op::kTerms == 0)
+struct Reduction<Op> {};
+
+template <class Op>
+void apply(const Cpu& cpu, const Op& op, Rows<Op> rows, const Reduction<Op>& reduction = {});
+template <class Op>
+void apply(const Cuda& cuda, const Op& op, Rows<Op> rows, const Reduction<Op>& reduction = {});
+
+// Calls task(0) ... task(count - 1) on the device, for scalar work such as step counts. The task
+// is a kernel argument, so it holds at most kMaxTaskBytes.
+inline constexpr size_t kMaxTaskBytes = 32000;
+
+template <class Task>
+void run_each(const Cpu& /*cpu*/, const Task& task, int count) {
+  for (int i = 0; i < count; ++i) task(i);
+}
+template <class Task>
+void run_each(const Cuda& cuda, const Task& task, int count);
+
+}  // namespace apex::multi_tensor

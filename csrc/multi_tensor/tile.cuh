@@ -1,0 +1,111 @@
+// One GPU thread's share of a chunk, in registers.
+#pragma once
+
+#include <utility>
+
+#include "core/pack.cuh"
+#include "multi_tensor/apply.h"
+
+namespace apex::multi_tensor {
+
+// Access for a whole, aligned chunk whose dtypes are `kTypes`: 16 bytes of the widest at a time.
+template <class Op, Signature kTypes>
+struct VectorAccess {
+  static constexpr int kLanes = std::min(Op::kElements, kPackBytes / widest(kTypes, Op::kOperands));
+
+  __device__ static DType dtype(DType actual, int operand) {
+    return Op::has(kOptional, operand) && actual == DType::kAbsent ? DType::kAbsent
+                                                                   : dtype_of(kTypes, operand);
+  }
+  __device__ bool covers(int /*element*/) const { return true; }
+};
+
+// Access for any other chunk: one element at a time, which coalesces at any alignment.
+struct ScalarAccess {
+  static constexpr int kLanes = 1;
+  int size;
+
+  __device__ static DType dtype(DType actual, int /*operand*/) { return actual; }
+  __device__ bool covers(int element) const {
+    return element * kBlockThreads < size - static_cast<int>(threadIdx.x);
+  }
+};
+
+template <class Op, class T, class AccessType>
+class ThreadTile {
+ public:
+  using Value = T;
+  const int row;
+
+  __device__ ThreadTile(const Row<Op::kOperands>& tensors, int row, int64_t chunk_begin,
+                        AccessType access)
+      : row(row), tensors_(tensors), first_(chunk_begin + threadIdx.x * kLanes), access_(access) {}
+
+  __device__ DType dtype(int operand) const {
+    return AccessType::dtype(tensors_.dtype[operand], operand);
+  }
+
+  __device__ void load() {
+    // No conversion before the last load is issued: it would wait for memory.
+    Bits bits[Op::kOperands][Op::kElements / kLanes] = {};
+    for_each_pack(kRead, [&]<class S>(int k, int i, const S* address) {
+      const auto word = *reinterpret_cast<const Word<sizeof(S) * kLanes>*>(address);
+      memcpy(&bits[k][i / kLanes], &word, sizeof(word));
+    });
+    for_each_pack(kRead, [&]<class S>(int k, int i, const S* /*address*/) {
+      unpack<S, kLanes>(bits[k][i / kLanes], &values_[k][i]);
+    });
+  }
+
+  __device__ void store() const {
+    for_each_pack(kWrite, [&]<class S>(int k, int i, S* address) {
+      store_pack<kLanes>(address, &values_[k][i]);
+    });
+  }
+
+  template <class Body>
+  __device__ void each(Body body) {
+#pragma unroll
+    for (int i = 0; i < Op::kElements; ++i) {
+      if (access_.covers(i)) call(body, i, std::make_integer_sequence<int, Op::kOperands>{});
+    }
+  }
+
+  template <class Combine, class Term>
+  __device__ T fold(Combine combine, Term term) {
+    T total = 0;
+    each([&](auto&... values) { total = combine(total, term(values...)); });
+    return total;
+  }
+
+ private:
+  static constexpr int kLanes = AccessType::kLanes;
+  using Bits = Word<kLanes == 1 ? sizeof(T) : kPackBytes>;
+
+  template <class Body>
+  __device__ void for_each_pack(Access access, Body body) const {
+#pragma unroll
+    for (int k = 0; k < Op::kOperands; ++k) {
+      if (!Op::has(access, k)) continue;
+      dispatch<std::min<int>(sizeof(T), kPackBytes / kLanes)>(dtype(k), [&]<class S>(Type<S>) {
+        S* const first = static_cast<S*>(tensors_.data[k]) + first_;
+#pragma unroll
+        for (int i = 0; i < Op::kElements; i += kLanes) {
+          if (access_.covers(i)) body(k, i, first + i * kBlockThreads);
+        }
+      });
+    }
+  }
+
+  template <class Body, int... k>
+  __device__ void call(Body& body, int i, std::integer_sequence<int, k...>) {
+    body(values_[k][i]...);
+  }
+
+  const Row<Op::kOperands>& tensors_;
+  const int64_t first_;
+  const AccessType access_;
+  T values_[Op::kOperands][Op::kElements] = {};
+};
+
+}  // namespace apex::multi_tensor

@@ -1,0 +1,83 @@
+// The host side that the forward and backward kernels share.
+#pragma once
+
+#include "norm/norm.h"
+#include "norm/team.cuh"
+
+namespace apex::norm {
+
+template <class P>
+struct Arguments {
+  P problem;
+  Layout layout;
+  Exchange exchange;
+  double per_column;  // 1 / width
+  void* partials;     // backward: [row_blocks][2][width]
+};
+
+template <class P>
+using Kernel = void (*)(Arguments<P>);
+
+inline Gpu current_gpu() {
+  int device = 0;
+  Gpu gpu{.has_clusters = runs_hopper_code()};
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&gpu.multiprocessors, cudaDevAttrMultiProcessorCount, device));
+  check(cudaDeviceGetAttribute(&gpu.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+  return gpu;
+}
+
+template <class P>
+class Launcher {
+ public:
+  Launcher(const Cuda& cuda, const Gpu& gpu, Kernel<P> kernel, const Layout& chosen)
+      : layout(chosen), cuda_(cuda), kernel_(kernel) {
+    if (layout.shared_bytes > kDefaultSharedBytes - kStaticSharedBytes) {
+      // Always the same limit, so that threads which launch at the same time cannot undercut it.
+      set(cudaFuncAttributeMaxDynamicSharedMemorySize, gpu.shared_bytes - kStaticSharedBytes);
+    }
+    if (layout.clustered && layout.slices > kPortableClusterSize) {
+      set(cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+      layout.clustered = resident_clusters() > 0;
+    }
+  }
+
+  // A cluster cannot straddle two groups of multiprocessors, whose sizes only the driver knows.
+  int resident_clusters() const {
+    int count = 0;
+    check(cudaOccupancyMaxActiveClusters(&count, kernel_, LaunchConfig(grid(), cuda_.stream).get()));
+    return count;
+  }
+
+  void run(const P& problem, void* partials = nullptr) const {
+    const auto run_phase = [&](const Exchange& exchange) {
+      launch(cuda_, kernel_, grid(), {problem, layout, exchange, 1.0 / problem.width, partials});
+    };
+    if (layout.slices == 1 || layout.clustered) return run_phase({Phase::kWhole});
+    void* mailbox = cuda_.scratch.allocate<Pair<double>>(problem.rows * layout.slices);
+    run_phase({Phase::kPublish, mailbox});
+    run_phase({Phase::kCollect, mailbox});
+  }
+
+  Layout layout;
+
+ private:
+  static constexpr int kDefaultSharedBytes = 48 * 1024;
+  static constexpr int kPortableClusterSize = 8;
+
+  void set(cudaFuncAttribute attribute, int value) const {
+    check(cudaFuncSetAttribute(kernel_, attribute, value));
+  }
+
+  Grid grid() const {
+    return {static_cast<unsigned>(layout.row_blocks * layout.slices),
+            dim3(layout.team_threads, layout.teams_per_block),
+            static_cast<size_t>(layout.shared_bytes),
+            static_cast<unsigned>(layout.clustered ? layout.slices : 1)};
+  }
+
+  const Cuda& cuda_;
+  const Kernel<P> kernel_;
+};
+
+}  // namespace apex::norm

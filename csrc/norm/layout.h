@@ -1,0 +1,54 @@
+// How the GPU's threads are laid over the rows: a plain function of the problem and the device.
+//
+// A team of threads holds one row in registers. A row too wide for one block is cut into slices,
+// a block each. Forward, every row has its own team. Backward, a resident team takes every n-th
+// row, so that a thread meets the same columns each time and can sum their gradients in registers.
+#pragma once
+
+#include <cstdint>
+
+namespace apex::norm {
+
+inline constexpr int kMaxBlockThreads = 512;
+inline constexpr int kMaxStages = 4;
+inline constexpr int kMaxClusterSize = 16;
+inline constexpr int kStaticSharedBytes = 2048;  // for the teams' sums and the driver
+
+// Five fp32 registers per element leave room for 16 elements.
+constexpr int backward_packs(int element_bytes) { return element_bytes == 2 ? 2 : 4; }
+
+struct Workload {
+  int64_t rows;
+  int64_t width;
+  int element_bytes;  // of the widest matrix
+};
+
+struct Gpu {
+  int multiprocessors;
+  int shared_bytes;  // the most that one block can have
+  bool has_clusters;
+};
+
+struct Layout {
+  int packs;         // of 16 bytes of the widest matrix, per thread
+  int team_threads;  // per block: a power of two up to 32, or a multiple of 32
+  int teams_per_block;
+  int slices;
+  bool clustered;  // the slices meet in a cluster; otherwise in memory, between two launches
+  int row_blocks;
+  int stages;  // backward: rows that a team has in flight
+  int shared_bytes;
+};
+
+Layout forward_layout(const Workload& work, const Gpu& gpu);
+// `input_bytes` is per element, over all the matrices that are read.
+Layout backward_layout(const Workload& work, int input_bytes, const Gpu& gpu);
+
+// The most row blocks up to `limit` with which all of a team's rows have the same shift.
+int resident_row_blocks(const Workload& work, int teams_per_block, int64_t limit);
+
+#ifdef APEX_TUNE
+struct Tune { int slice_threads, block_threads, packs, stages; };
+inline Tune tune{};
+#endif
+}  // namespace apex::norm

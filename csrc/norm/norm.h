@@ -1,0 +1,106 @@
+// LayerNorm and RMSNorm over the rows of a matrix. RMSNorm is the form that has no mean.
+//
+// Either every operand is fp64 or none is. Statistics are in the maths type.
+#pragma once
+
+#include "core/backend.h"
+#include "type_shim.h"
+
+namespace apex::norm {
+
+struct Vector {
+  void* data = nullptr;
+  DType dtype = DType::kAbsent;
+
+  APEX_HD explicit operator bool() const { return dtype != DType::kAbsent; }
+};
+
+struct Matrix : Vector {
+  int64_t stride = 0;  // between rows, in elements
+};
+
+// On the GPU, each row of each matrix must lie against the 16-byte grid as it would in a new
+// contiguous tensor. Then one set of vector accesses serves them all, at any width.
+inline bool is_in_phase(const Matrix& matrix, int64_t width) {
+  return reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0 && (matrix.stride - width) % 8 == 0;
+}
+
+struct Problem {
+  int64_t rows;
+  int64_t width;
+  double eps;
+  bool centered;       // LayerNorm
+  bool zero_centered;  // the scale is 1 + weight
+  Vector weight;
+  Vector bias;
+  void* rstd;
+  void* mean;  // null for RMSNorm, and for a backward pass that works from the output
+};
+
+struct Forward : Problem {
+  Matrix x;
+  Matrix residual;
+  Matrix sum;  // x + residual, which as stored is what gets normalised
+  Matrix y;
+};
+
+// The pairs of input and output dtype that have a backward kernel. Widen any other to fp32.
+constexpr bool has_backward(DType input, DType output) {
+  return output != DType::kBits16 &&
+         (input == output || (input == DType::kFloat32 && size_of(output) == 2));
+}
+
+struct Backward : Problem {
+  DType input_dtype;  // of what was normalised, and of dsum and dx
+  bool from_output;   // `saved` is y, rather than what was normalised; there is no dsum then
+  Matrix saved;
+  Matrix dy;
+  Matrix dsum;
+  Matrix dx;
+  Matrix dx_narrow;  // dx again, in dy's dtype where that is narrower
+  Vector dweight;
+  Vector dbias;
+};
+
+// All of these need rows > 0 and width > 0.
+void run(const Cpu& cpu, const Forward& problem);
+void run(const Cpu& cpu, const Backward& problem);
+void run(const Cuda& cuda, const Forward& problem);
+void run(const Cuda& cuda, const Backward& problem);
+
+// The element-wise formulas, shared by both back ends.
+
+template <class T>
+APEX_HD T inverse_deviation(T variance, T eps) {
+#ifdef __CUDA_ARCH__
+  return rsqrt(variance + eps);
+#else
+  return 1 / std::sqrt(variance + eps);
+#endif
+}
+
+// Undoes the scale, whose magnitude is raised to eps so that the result stays finite.
+template <class T>
+APEX_HD T unscale(T value, T scale, T eps) {
+  const T least = eps > std::numeric_limits<T>::min() ? eps : std::numeric_limits<T>::min();
+  const T divisor = std::abs(scale) >= least ? scale : (scale < 0 ? -least : least);
+#ifdef __CUDA_ARCH__
+  if constexpr (std::same_as<T, float>) return __fdividef(value, divisor);
+#endif
+  return value / divisor;
+}
+
+// dx = rstd * (h - mean(h) - normalized * mean(h * normalized)), where h = dy * scale.
+template <class T>
+struct InputGradient {
+  APEX_HD InputGradient(bool centered, T rstd, T mean_h, T mean_projection)
+      : rstd(rstd), offset(centered ? -rstd * mean_h : 0), slope(-rstd * mean_projection) {}
+
+  APEX_HD T operator()(T h, T normalized) const { return rstd * h + (slope * normalized + offset); }
+
+  T rstd;
+  T offset;
+  T slope;
+};
+
+}  // namespace apex::norm

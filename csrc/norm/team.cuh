@@ -1,0 +1,168 @@
+// Sums over a row: among a block's threads, and among the blocks that hold its slices.
+#pragma once
+
+#include <cuda/ptx>
+
+#include "core/launch.cuh"
+#include "norm/layout.h"
+
+namespace apex::norm {
+
+template <class T>
+struct alignas(2 * sizeof(T)) Pair {
+  T first;
+  T second;
+
+  __device__ Pair operator+(const Pair& other) const {
+    return {first + other.first, second + other.second};
+  }
+};
+
+template <class T>
+__device__ __forceinline__ T shuffle_xor(T value, int lanes) {
+  return __shfl_xor_sync(~0U, value, lanes);
+}
+
+template <class T>
+__device__ __forceinline__ Pair<T> shuffle_xor(Pair<T> value, int lanes) {
+  return {shuffle_xor(value.first, lanes), shuffle_xor(value.second, lanes)};
+}
+
+// Sums over aligned runs of bit_ceil(lanes) lanes. Unlike CUB's reductions, this takes its width at
+// run time and leaves the same bits in every lane.
+template <class Value>
+__device__ __forceinline__ Value sum_lanes(Value value, int lanes) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    if (distance >= lanes) break;
+    value = value + shuffle_xor(value, distance);
+  }
+  return value;
+}
+
+// term(0) + ... + term(kCount - 1), as two chains that overlap.
+template <int kCount, class Term>
+__device__ __forceinline__ auto sum_of(Term term) {
+  decltype(term(0)) chains[2] = {term(0), term(1)};
+#pragma unroll
+  for (int i = 2; i < kCount; ++i) chains[i % 2] += term(i);
+  return chains[0] + chains[1];
+}
+
+// Slices that no cluster can hold take two launches, and leave their sums in memory in between.
+enum class Phase : uint8_t { kWhole, kPublish, kCollect };
+
+struct Exchange {
+  Phase phase;
+  void* mailbox;  // [rows][slices] pairs
+};
+
+template <class T>
+class Team {
+ public:
+  __device__ Team(const Layout& layout, const Exchange& exchange, int slice)
+      : layout_(layout), exchange_(exchange), slice_(slice) {
+#if __CUDA_ARCH__ >= 900
+    if (!layout.clustered) return;
+    if (threadIdx.x < 2) cuda::ptx::mbarrier_init(&shared().arrived[threadIdx.x], 1);
+    cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
+    cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
+#endif
+  }
+
+  // Call once, after starting the first loads, which hide the wait.
+  __device__ void join() const {
+#if __CUDA_ARCH__ >= 900
+    if (layout_.clustered) cuda::ptx::barrier_cluster_wait();
+#endif
+  }
+
+  // The sum of a T or a Pair<T> over the team's threads in this block.
+  template <class Value>
+  __device__ Value sum(Value value) {
+    value = sum_lanes(value, blockDim.x);
+    if (blockDim.x <= kWarpSize) return value;
+
+    // Two buffers in turn: a warp that runs ahead stops at the next barrier before it reuses one.
+    warp_turn_ ^= 1;
+    const int warps = blockDim.x / kWarpSize;
+    Pair<T>* slots = shared().warps[warp_turn_] + threadIdx.y * warps;
+    if (threadIdx.x % kWarpSize == 0) reinterpret_cast<Value&>(slots[threadIdx.x / kWarpSize]) = value;
+    __syncthreads();
+    const int source = threadIdx.x & (~0U >> __clz(warps - 1));
+    return sum_lanes(source < warps ? reinterpret_cast<Value&>(slots[source]) : Value{}, warps);
+  }
+
+  // Offers this slice's sums to the row's other slices. False if this launch is done with the row.
+  __device__ bool share(int64_t row, const Pair<T>& sums) {
+    if (exchange_.phase == Phase::kWhole) {
+      share_in_cluster(sums);
+    } else if (exchange_.phase == Phase::kPublish && threadIdx.x == 0) {
+      mailbox(row)[slice_] = sums;
+    }
+    return exchange_.phase != Phase::kPublish;
+  }
+
+  // The sum of term(slice, what it shared) over the row's slices.
+  template <class Term>
+  __device__ auto sum_slices(int64_t row, Term term) {
+    decltype(term(0, Pair<T>{})) total{};
+    if (exchange_.phase == Phase::kWhole) {
+      const int source = threadIdx.x & (~0U >> __clz(layout_.slices - 1));
+      if (source < layout_.slices) total = term(source, shared().slices[rows_shared_ % 2][source]);
+      return sum_lanes(total, layout_.slices);
+    }
+    for (int source = threadIdx.x; source < layout_.slices; source += blockDim.x) {
+      total = total + term(source, mailbox(row)[source]);
+    }
+    return sum(total);
+  }
+
+ private:
+  struct Shared {
+    Pair<T> warps[2][kMaxBlockThreads / kWarpSize];
+    Pair<T> slices[2][kMaxClusterSize];
+    uint64_t arrived[2];
+  };
+
+  __device__ static Shared& shared() {
+    __shared__ Shared instance;
+    return instance;
+  }
+
+  __device__ Pair<T>* mailbox(int64_t row) const {
+    return static_cast<Pair<T>*>(exchange_.mailbox) + row * layout_.slices;
+  }
+
+  // A cluster barrier would wait for the last row's stores to drain; asynchronous stores that
+  // complete on the receiver's mbarrier do not. Two buffers suffice: a block sends row n + 2 only
+  // after every block has sent n + 1, which each does after a sum(), when all have read row n.
+  __device__ void share_in_cluster([[maybe_unused]] const Pair<T>& sums) {
+#if __CUDA_ARCH__ >= 900
+    namespace ptx = cuda::ptx;
+    const uint32_t parity = rows_shared_ / 2 % 2;
+    const int turn = ++rows_shared_ % 2;
+    uint64_t* arrived = &shared().arrived[turn];
+    if (threadIdx.x == 0) {
+      ptx::mbarrier_arrive_expect_tx(ptx::sem_relaxed, ptx::scope_cluster, ptx::space_shared,
+                                     arrived, layout_.slices * sizeof(sums));
+    }
+    if (threadIdx.x < layout_.slices) {
+      const T message[2] = {sums.first, sums.second};
+      void* slot = __cluster_map_shared_rank(&shared().slices[turn][slice_], threadIdx.x);
+      void* barrier = __cluster_map_shared_rank(arrived, threadIdx.x);
+      ptx::st_async(static_cast<T*>(slot), message, static_cast<uint64_t*>(barrier));
+    }
+    while (!ptx::mbarrier_try_wait_parity(arrived, parity)) {
+    }
+#endif
+  }
+
+  const Layout& layout_;
+  const Exchange& exchange_;
+  const int slice_;
+  int warp_turn_ = 0;
+  uint32_t rows_shared_ = 0;
+};
+
+}  // namespace apex::norm

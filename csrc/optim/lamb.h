@@ -1,0 +1,71 @@
+// LAMB scales Adam's update of each tensor by |weight| / |update|, so it takes two passes. The
+// second forms the update again from the moments, which needs no buffer and leaves grads alone.
+#pragma once
+
+#include "optim/adam.h"
+#include "optim/step.h"
+
+namespace apex::optim {
+
+struct Lamb : Rule<2> {
+  struct Options {
+    Adam::Options adam;
+    bool always_trust_ratio;  // also where there is no weight decay
+  };
+
+  template <class T>
+  struct Formula : Adam::Formula<T> {
+    APEX_HD Formula(const Options& options, const Step& step)
+        : Adam::Formula<T>(options.adam, step),
+          uses_trust_ratio(options.always_trust_ratio || options.adam.weight_decay != 0) {}
+
+    bool uses_trust_ratio;
+  };
+};
+
+struct LambMoments : RuleOp<Lamb, kRead, kRead, kOptionalRead, kUpdate, kUpdate> {
+  using Norm = multi_tensor::L2Norm;
+  static constexpr int kTerms = 2;  // the weight's norm and the update's
+
+  template <class Tile, class T = typename Tile::Value>
+  APEX_HD multi_tensor::Terms<T, 2> operator()(Tile& tile) const {
+    const auto plan = plan_of<T>(tile.row);
+    join_weights(tile);
+    const T weights = tile.fold(Sum{}, [](T, T weight, T, T, T) { return Norm::term(weight); });
+    const T updates = tile.fold(Sum{}, [plan](T grad, T weight, T, T& first, T& second) {
+      plan.formula.advance(grad * plan.grad_factor, weight, first, second);
+      return Norm::term(plan.formula.direction(weight, first, second));
+    });
+    return {weights, updates};
+  }
+};
+
+struct LambWeights : RuleOp<Lamb, kOptional, kUpdate, kOptionalUpdate, kRead, kRead> {
+  const double* norms;  // from LambMoments
+
+  template <class Tile, class T = typename Tile::Value>
+  APEX_HD void operator()(Tile& tile) const {
+    const auto formula = plan_of<T>(tile.row).formula;
+    const T weight_norm = norms[2 * tile.row];
+    const T update_norm = norms[2 * tile.row + 1];
+    const bool scaled = formula.uses_trust_ratio && weight_norm != 0 && update_norm != 0;
+    const T lr = formula.lr() * (scaled ? weight_norm / update_norm : 1);
+    join_weights(tile);
+    tile.each([formula, lr](T&, T& weight, T&, T first, T second) {
+      weight -= lr * formula.direction(weight, first, second);
+    });
+    split_weights(tile);
+  }
+};
+
+template <class Backend>
+void update(const Backend& backend, const Batch<Lamb>& batch, const Gradients& gradients) {
+  auto* norms = backend.scratch.template allocate<double>(2 * batch.rows.size());
+  const multi_tensor::Reduction<LambMoments> reduction(
+      backend, batch.rows, {.per_row = norms, .overflow = gradients.overflow});
+  const auto* plans = prepare(backend, batch, gradients);
+  multi_tensor::apply(backend, LambMoments{{{}, plans}}, batch.rows, reduction);
+  multi_tensor::apply(backend, LambWeights{{{}, plans}, norms}, batch.rows);
+}
+
+}  // namespace apex::optim

@@ -1,0 +1,66 @@
+// What an optimizer rule is.
+//
+// A rule derives from Rule<number of moments> and defines:
+//   Options                     a param group's hyperparameters
+//   Formula<T>                  built once per tensor and step from (Options, Step); called per
+//                               element as (grad, weight&, moments&...)
+#pragma once
+
+#include "type_shim.h"
+
+namespace apex::optim {
+
+// One number of state per tensor, for rules with kHasStatistic.
+struct Statistic {
+  void* data = nullptr;
+  DType dtype = DType::kAbsent;
+};
+
+// What a rule is told about one tensor's update.
+struct Step {
+  double lr;
+  double count;      // 1 at the tensor's first update
+  double grad_norm;  // of this tensor's unscaled, clipped gradient, if Rule::tensor_norm asks
+  Statistic statistic;
+};
+
+enum class TensorNorm : uint8_t { kNone, kL2, kMax };
+
+template <int kMomentCount>
+struct Rule {
+  static constexpr int kMoments = kMomentCount;
+  static constexpr bool kHasStatistic = false;
+
+  // A group may leave the last moment out. It then reads as zero and costs no memory traffic.
+  static bool uses_last_moment(const auto& /*options*/) { return true; }
+
+  APEX_HD static TensorNorm tensor_norm(const auto& /*options*/) { return TensorNorm::kNone; }
+};
+
+// Weight decay goes either into the gradient (L2) or straight into the update (decoupled).
+template <class T>
+struct Decay {
+  APEX_HD Decay(double rate, bool is_decoupled)
+      : l2(is_decoupled ? 0 : rate), decoupled(is_decoupled ? rate : 0) {}
+
+  T l2;
+  T decoupled;
+};
+
+// An exponential moving average. 1 - beta is formed in double: in float it is 0.14% off at 0.99999.
+template <class T>
+struct Average {
+  APEX_HD explicit Average(double beta, bool averaging = true)
+      : keep(beta), take(averaging ? 1 - beta : 1) {}
+
+  APEX_HD T operator()(T average, T value) const { return keep * average + take * value; }
+
+  T keep;
+  T take;
+};
+
+APEX_HD double bias_correction(bool enabled, double beta, double count) {
+  return enabled ? 1 - std::pow(beta, count) : 1;
+}
+
+}  // namespace apex::optim

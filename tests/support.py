@@ -1,0 +1,113 @@
+"""Helpers that know nothing of any one operation."""
+
+import contextlib
+import functools
+from pathlib import Path
+
+import pytest
+import torch
+
+DATA = Path(__file__).parent / "data"
+HALVES = [torch.float16, torch.bfloat16]
+DTYPES = [torch.float32, *HALVES, torch.float64]
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+def each_dtype(name="dtype", dtypes=DTYPES):
+    return pytest.mark.parametrize(name, dtypes, ids=lambda dtype: str(dtype).split(".")[1])
+
+
+def exact(tensor):
+    """An fp64 copy on the CPU, where every reference is computed."""
+    return tensor.detach().to("cpu", torch.float64, copy=True)
+
+
+def assert_close(actual, expected, operations=8, roundings=1, scale=None):
+    """Allows the error that the dtypes explain, and no more.
+
+    That is `roundings` to the result's dtype, plus `operations` roundings in the maths type
+    (fp32, or fp64 for fp64) of values as large as `scale`, by default the largest expected one.
+    """
+    stored = torch.finfo(actual.dtype)
+    math = torch.finfo(torch.promote_types(actual.dtype, torch.float32))
+    expected = exact(expected)
+    if scale is None:
+        scale = expected.nan_to_num(0, 0, 0).abs().max().item() if expected.numel() else 0
+    torch.testing.assert_close(
+        exact(actual),
+        expected,
+        rtol=roundings * stored.eps / 2,
+        atol=operations * math.eps / 2 * scale + stored.smallest_normal * stored.eps,
+        equal_nan=True,
+    )
+
+
+def assert_same_bits(actual, expected):
+    """Compares tensors, or dicts and lists of them, bit for bit."""
+    if isinstance(expected, torch.Tensor):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        bits = [t.detach().cpu().flatten().contiguous().view(torch.uint8) for t in (actual, expected)]
+        assert torch.equal(*bits)
+    elif isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        for key in expected:
+            assert_same_bits(actual[key], expected[key])
+    elif isinstance(expected, list | tuple):
+        for pair in zip(actual, expected, strict=True):
+            assert_same_bits(*pair)
+    else:
+        assert actual == expected
+
+
+class Guarded:
+    """Makes views at any offset into buffers whose other elements must not change."""
+
+    SENTINEL = 777.0
+
+    def __init__(self):
+        self.margins = []
+
+    def __call__(self, tensor, offset):
+        buffer = tensor.new_full((offset + tensor.numel() + 16,), self.SENTINEL)
+        view = buffer[offset:-16].view(tensor.shape).copy_(tensor.detach())
+        self.margins += [(margin, margin.clone()) for margin in (buffer[:offset], buffer[-16:])]
+        return view
+
+    def check(self):
+        for now, before in self.margins:
+            assert_same_bits(now, before)
+
+
+def new_flag(device, value=0):
+    return torch.full((1,), value, dtype=torch.int32, device=device)
+
+
+@functools.cache
+def recordings(kind):
+    """Inputs and results of NVIDIA apex; see data/README.md."""
+    return torch.load(DATA / "nvidia-apex.pt", weights_only=True)[kind]
+
+
+def copy_to(value, device):
+    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.to(device, copy=True), value)
+
+
+def assert_agrees(actual, recorded, scale=1):
+    """Against a recording, which has rounding errors of its own: 3e-5, or two 16-bit roundings."""
+    tolerance = max(3e-5, torch.finfo(recorded.dtype).eps) if recorded.is_floating_point() else 0
+    torch.testing.assert_close(actual.cpu(), recorded, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+
+
+@contextlib.contextmanager
+def forbid_sync():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def occupy_gpu():
+    """Queues about 50 ms of work on the current stream."""
+    torch.cuda._sleep(100_000_000)
