@@ -79,11 +79,11 @@ def _device(call: Call, count: int, wall: float) -> float:
 
 def measure(call: Call, device: str) -> dict[str, float]:
     _wall(call, 2, device)
-    budget = 10_000 if device == "cuda" else 100_000
+    budget = 30_000 if device == "cuda" else 100_000
     count = min(max(int(budget / _wall(call, 2, device)), 2), 200)
     times = {"wall": statistics.median(_wall(call, count, device) for _ in range(5))}
     if device == "cuda":
-        times["device"] = statistics.median(_device(call, min(count, 40), times["wall"]) for _ in range(5))
+        times["device"] = statistics.median(_device(call, min(count // 3 + 1, 40), times["wall"]) for _ in range(3))
     return times
 
 

@@ -74,7 +74,7 @@ def _needs_standard_operators() -> bool:
         torch.compiler._is_exporting_flag  # in torch 2.11, is_exporting() is true under compile too
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or torch.jit.is_tracing()
+        or torch._C._get_tracing_state() is not None
     )
 
 

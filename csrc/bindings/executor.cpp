@@ -1,8 +1,8 @@
 #include "bindings/executor.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
-#include <ATen/ops/empty.h>
 #include <c10/core/CPUAllocator.h>
 
 #ifdef APEX_WITH_CUDA
@@ -13,6 +13,16 @@
 
 namespace apex::bindings {
 
+namespace {
+
+c10::Allocator* allocator_for(c10::Device device) {
+#ifdef APEX_WITH_CUDA
+  if (device.is_cuda()) return c10::cuda::CUDACachingAllocator::get();
+#endif
+  check_supported(device);
+  return c10::GetCPUAllocator();
+}
+
 // PyTorch's own choice, so that ATEN_CPU_CAPABILITY steers both.
 Isa cpu_isa() {
   static const Isa isa = [] {
@@ -22,7 +32,9 @@ Isa cpu_isa() {
   return isa;
 }
 
-Executor::Executor(c10::Device device) : device_(device) {
+}  // namespace
+
+void check_supported(c10::Device device) {
   TORCH_CHECK(device.is_cpu() || device.is_cuda(), "apex runs on CPU and CUDA tensors, not on ",
               device);
 #ifndef APEX_WITH_CUDA
@@ -54,15 +66,13 @@ bool Executor::is_capturing() const {
 }
 
 void* Executor::allocate_bytes(size_t bytes) {
-  c10::Allocator* allocator = c10::GetCPUAllocator();
-#ifdef APEX_WITH_CUDA
-  if (device_.is_cuda()) allocator = c10::cuda::CUDACachingAllocator::get();
-#endif
-  return scratch_.emplace_back(allocator->allocate(bytes)).get();
+  return scratch_.emplace_back(allocator_for(device_)->allocate(bytes)).get();
 }
 
-at::Tensor Executor::empty(at::IntArrayRef sizes, at::ScalarType type) const {
-  return at::empty(sizes, at::device(device_).dtype(type));
+at::Tensor empty_on(c10::Device device, at::IntArrayRef sizes, at::ScalarType type) {
+  const c10::DeviceGuard guard(device);
+  const c10::DispatchKeySet keys(device.is_cpu() ? c10::DispatchKey::CPU : c10::DispatchKey::CUDA);
+  return at::detail::empty_generic(sizes, allocator_for(device), keys, type, std::nullopt);
 }
 
 Scalar Executor::scalar(const at::Tensor& tensor, const char* name) {

@@ -26,12 +26,15 @@ inline at::ScalarType math_type(at::ScalarType type) {
   return type == at::kDouble ? at::kDouble : at::kFloat;
 }
 
-Isa cpu_isa();
+void check_supported(c10::Device device);
+
+// at::empty without the dispatcher, which would be half of its cost.
+at::Tensor empty_on(c10::Device device, at::IntArrayRef sizes, at::ScalarType type);
 
 // Runs one call's kernels on one device, and keeps their temporary memory until the call ends.
 class Executor : public Scratch {
  public:
-  explicit Executor(c10::Device device);
+  explicit Executor(c10::Device device) : device_(device) { check_supported(device); }
   Executor(const Executor&) = delete;
   virtual ~Executor() = default;
 
@@ -53,7 +56,9 @@ class Executor : public Scratch {
   // A one-element tensor from any device, as this device's kernels can read it.
   Scalar scalar(const at::Tensor& tensor, const char* name);
 
-  [[nodiscard]] at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type) const;
+  [[nodiscard]] at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type) const {
+    return empty_on(device_, sizes, type);
+  }
 
   // The reference holds until the next call.
   const at::Tensor& keep(at::Tensor tensor) { return kept_.emplace_back(std::move(tensor)); }

@@ -51,7 +51,9 @@ c10::SymInt check_shapes(const Tensor& x, const OptionalTensor& weight, const Op
   return rows;
 }
 
+template <bool kRun>
 Tensor allocate(c10::SymIntArrayRef sizes, const Tensor& beside, ScalarType type) {
+  if constexpr (kRun) return empty_on(beside.device(), c10::asIntArrayRefUnchecked(sizes), type);
   return at::empty_symint(sizes, beside.options().dtype(type));
 }
 
@@ -70,7 +72,19 @@ class Operands : public Executor {
 
   norm::Problem problem(const OptionalTensor& weight, const OptionalTensor& bias, double eps,
                         bool centered, bool zero_centered) {
-    return {rows_, width_, eps, centered, zero_centered, vector(weight), vector(bias), nullptr, nullptr};
+    norm::Problem result{rows_, width_, eps, centered, zero_centered};
+    if (!given(bias)) {
+      if (given(weight)) result.weight = vector(*weight, storable(weight->scalar_type()));
+    } else if (given(weight) && !zero_centered) {
+      const ScalarType type = storable(c10::promoteTypes(weight->scalar_type(), bias->scalar_type()));
+      result.weight = vector(*weight, type);
+      result.bias = vector(*bias, type);
+    } else {
+      result.zero_centered = false;
+      result.weight = vector(keep(given(weight) ? weight->to(math_).add(1) : empty(bias->sizes(), math_).fill_(1)), math_);
+      result.bias = vector(*bias, math_);
+    }
+    return result;
   }
 
   void* statistic(const Tensor& tensor) { return vector(tensor, math_).data; }
@@ -102,10 +116,6 @@ class Operands : public Executor {
   }
 
  private:
-  norm::Vector vector(const OptionalTensor& tensor) {
-    return given(tensor) ? vector(*tensor, storable(tensor->scalar_type())) : norm::Vector{};
-  }
-
   norm::Vector vector(const Tensor& tensor, ScalarType type) {
     return view(tensor.scalar_type() == type && tensor.is_contiguous() ? tensor : copy(tensor, type));
   }
@@ -149,10 +159,10 @@ std::vector<Tensor> forward(const Tensor& x, const OptionalTensor& residual, con
 
   std::vector<Tensor> results;
   results.reserve(4);
-  results.push_back(allocate(x.sym_sizes(), x, output_type));
-  results.push_back(allocate({rows}, x, math));
-  if (centered) results.push_back(allocate({rows}, x, math));
-  if (given(residual)) results.push_back(allocate(x.sym_sizes(), x, sum_type));
+  results.push_back(allocate<kRun>(x.sym_sizes(), x, output_type));
+  results.push_back(allocate<kRun>({rows}, x, math));
+  if (centered) results.push_back(allocate<kRun>({rows}, x, math));
+  if (given(residual)) results.push_back(allocate<kRun>(x.sym_sizes(), x, sum_type));
   if constexpr (kRun) {
     Operands operands(x, rows.expect_int(), shape, math);
     if (operands.is_empty()) {
@@ -191,11 +201,11 @@ std::vector<Tensor> backward(const Tensor& dy, const OptionalTensor& dsum, const
   std::vector<Tensor> results;
   results.reserve(4);
   for (const auto type : {dx_type, second_dx_type}) {
-    if (type) results.push_back(allocate(saved.sym_sizes(), saved, *type));
+    if (type) results.push_back(allocate<kRun>(saved.sym_sizes(), saved, *type));
   }
   const size_t input_gradients = results.size();
-  if (needs_dweight) results.push_back(allocate(weight->sym_sizes(), saved, weight->scalar_type()));
-  if (needs_dbias) results.push_back(allocate(bias->sym_sizes(), saved, bias->scalar_type()));
+  if (needs_dweight) results.push_back(allocate<kRun>(weight->sym_sizes(), saved, weight->scalar_type()));
+  if (needs_dbias) results.push_back(allocate<kRun>(bias->sym_sizes(), saved, bias->scalar_type()));
   if constexpr (kRun) {
     const ScalarType math = math_type(rstd.scalar_type());
     Operands operands(saved, rows.expect_int(), shape, math);

@@ -32,11 +32,17 @@ inline bool runs_hopper_code() {
   return ptx_version >= 900;
 }
 
+// The next kernel may start at once, since it will wait here in turn.
 __device__ __forceinline__ void await_prior_kernels() {
 #if __CUDA_ARCH__ >= 900
-  cudaGridDependencySynchronize();
   cudaTriggerProgrammaticLaunchCompletion();
+  cudaGridDependencySynchronize();
 #endif
+}
+
+// The one access that is safe before await_prior_kernels(): the L2 cache is coherent.
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 struct Grid {

@@ -63,26 +63,7 @@ __device__ __forceinline__ auto pack(const T* values) {
   }
 }
 
-#ifndef LOAD_HINT
-#define LOAD_HINT ".L1::no_allocate"
-#endif
-// Reads 8 or 16 bytes into the start of `bits`, and leaves the L1 cache to data that is read again.
-template <int kBytes>
-__device__ __forceinline__ void load_once(const void* address, uint4& bits) {
-  if constexpr (kBytes == 16) {
-    asm volatile("ld.global" LOAD_HINT ".v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
-                 : "l"(address)
-                 : "memory");
-  } else {
-    asm volatile("ld.global" LOAD_HINT ".v2.u32 {%0, %1}, [%2];"
-                 : "=r"(bits.x), "=r"(bits.y)
-                 : "l"(address)
-                 : "memory");
-  }
-}
-
-// Reads a pack at an address that is not aligned to it, as the two aligned ones that it straddles.
+// Reads a pack at an address that need not be aligned to it, from the two aligned ones around it.
 // `wanted` has a bit per element; an aligned pack that holds none of those is not touched.
 template <class Bits, class S>
 __device__ __forceinline__ Bits load_straddling(const S* address, uint32_t wanted) {

@@ -80,6 +80,24 @@ __device__ void visit_chunk(const Table<Op>& table, int entry, int chunk, Body b
   visit(ScalarAccess{size});
 }
 
+// The first blocks of a launch sit out the small kernels before it, with memory idle. They use
+// the time to fetch their chunks.
+constexpr int kFirstWave = 1024;
+constexpr int kCacheLineBytes = 128;
+
+template <class Op>
+__device__ void prefetch_chunk(const Row<Op::kOperands>& tensors, int chunk) {
+  constexpr int64_t kSize = kChunkSize<Op, Cuda>;
+#pragma unroll 1
+  for (int k = 0; k < Op::kOperands; ++k) {
+    const int bytes = size_of(tensors.dtype[k]);
+    const int64_t offset = chunk * kSize * bytes + threadIdx.x * kCacheLineBytes;
+    if (Op::has(kRead, k) && offset < min(tensors.numel, (chunk + 1) * kSize) * bytes) {
+      prefetch_to_l2(static_cast<const char*>(tensors.data[k]) + offset);
+    }
+  }
+}
+
 // The result is valid in thread 0.
 template <int kThreads, class Norm, class Value>
 __device__ Value reduce_block(const Value& value) {
@@ -95,6 +113,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   const int chunk = blockIdx.x - table.first_block[entry];
   const int row = table.first_row + entry;
   const Op& op = table.op;
+  if (blockIdx.x < kFirstWave) prefetch_chunk<Op>(table.rows[entry], chunk);
   await_prior_kernels();
   const bool skipped = op.template skips<T>(row);
 

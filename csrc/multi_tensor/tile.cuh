@@ -46,15 +46,7 @@ class ThreadTile {
   }
 
   __device__ void load() {
-    // No conversion before the last load is issued: it would wait for memory.
-    Bits bits[Op::kOperands][Op::kElements / kLanes] = {};
-    for_each_pack(kRead, [&]<class S>(int k, int i, const S* address) {
-      const auto word = *reinterpret_cast<const Word<sizeof(S) * kLanes>*>(address);
-      memcpy(&bits[k][i / kLanes], &word, sizeof(word));
-    });
-    for_each_pack(kRead, [&]<class S>(int k, int i, const S* /*address*/) {
-      unpack<S, kLanes>(bits[k][i / kLanes], &values_[k][i]);
-    });
+    for_each_pack(kRead, [&](int k, int i, const auto* address) { load_pack<kLanes>(address, &values_[k][i]); });
   }
 
   __device__ void store() const {
@@ -80,7 +72,6 @@ class ThreadTile {
 
  private:
   static constexpr int kLanes = AccessType::kLanes;
-  using Bits = Word<kLanes == 1 ? sizeof(T) : kPackBytes>;
 
   template <class Body>
   __device__ void for_each_pack(Access access, Body body) const {

@@ -1,143 +1,239 @@
-// The forward pass: a row goes from memory to registers and back, in many small blocks.
+// The forward pass: a row goes from memory to registers and back, in many small blocks. It stays
+// packed in between, since what limits a block is how many bytes fit in flight in its registers.
 #include "norm/fragment.cuh"
 #include "norm/launcher.cuh"
 
 namespace apex::norm {
 namespace {
 
-// A thread's part of an input row. Constructing it starts the loads; values() waits for them.
-template <class F>
-class Incoming {
- public:
-  __device__ Incoming(const F& fragment, const Matrix& matrix) : dtype_(matrix.dtype) {
-    if (kElementBytes == 4 && size_of(dtype_) == 2) {
-      fetch<uint16_t>(fragment, matrix);
-    } else {
-      fetch<Word<kElementBytes>>(fragment, matrix);
+// Beside 16-bit X every matrix is X. Beside fp32, any may be narrower.
+template <class X, class Body>
+__device__ __forceinline__ void dispatch_matrix(const Matrix& matrix, Body body) {
+  if constexpr (std::same_as<X, float>) {
+    dispatch_operand<X>(matrix.dtype, body);
+  } else {
+    body(Type<X>{});
+  }
+}
+
+// A thread's part of a row, stored as X.
+template <class X, class F>
+struct Row {
+  using T = typename F::T;
+
+  // Starts the loads; settle() waits for them.
+  __device__ Row(const F& fragment, const Matrix& matrix) {
+    const auto fetch = [&]<class S>(Type<S>) {
+      const S* first = fragment.template address<S>(matrix, fragment.first_row);
+#pragma unroll
+      for (int p = 0; p < F::kPacks; ++p) packs[p] = extend(fragment.fetch(p, first + F::pack_offset(p)));
+    };
+    if constexpr (std::same_as<X, float>) {
+      if (size_of(matrix.dtype) == 2) {
+        fetch(Type<Half>{});
+        return;
+      }
     }
+    fetch(Type<X>{});
   }
 
-  __device__ void values(typename F::Values& values) const {
-    dispatch_operand<kElementBytes>(dtype_, [&]<class S>(Type<S>) {
+  __device__ void settle(const F& fragment, const Matrix& matrix) {
+    dispatch_matrix<X>(matrix, [&]<class S>(Type<S>) {
 #pragma unroll
-      for (int p = 0; p < F::kPacks; ++p) unpack<S, F::kLanes>(bits_[p], &values[p * F::kLanes]);
+      for (int p = 0; p < F::kPacks; ++p) {
+        packs[p] = fragment.template trim<X>(p, convert<S, X>(packs[p]));
+      }
     });
   }
 
- private:
-  static constexpr int kElementBytes = kPackBytes / F::kLanes;
+  __device__ void values(int p, typename F::Lanes& lanes) const { unpack<X, F::kLanes>(packs[p], lanes); }
 
-  template <class Element>
-  __device__ void fetch(const F& fragment, const Matrix& matrix) {
-    const Element* first = fragment.template address<Element>(matrix, fragment.first_row);
-#pragma unroll
-    for (int p = 0; p < F::kPacks; ++p) {
-      if (fragment.touches_row(p)) {
-        load_once<sizeof(Element) * F::kLanes>(first + F::pack_offset(p), bits_[p]);
-      }
+  template <class From, class To, class Bits>
+  __device__ static auto convert(const Bits& bits) {
+    if constexpr (std::same_as<From, To>) {
+      return bits;
+    } else {
+      typename F::Lanes lanes;
+      unpack<From, F::kLanes>(bits, lanes);
+      return pack<To, F::kLanes>(lanes);
     }
   }
 
-  const DType dtype_;
-  uint4 bits_[F::kPacks] = {};
+  __device__ static uint4 extend(const uint4& bits) { return bits; }
+  __device__ static uint4 extend(uint64_t bits) {
+    return {static_cast<uint32_t>(bits), static_cast<uint32_t>(bits >> 32), 0, 0};
+  }
+
+  uint4 packs[F::kPacks];
 };
 
-#ifndef FWD_BLOCKS
-#define FWD_BLOCKS 2
-#endif
-template <int kElementBytes, int kPacks, bool kResidual>
-__global__ void __launch_bounds__(kMaxBlockThreads, FWD_BLOCKS)
+template <class X, class F>
+__device__ void add_residual(const F& fragment, const Row<X, F>& residual, const Matrix& sum,
+                             bool stores, Row<X, F>& x) {
+  dispatch_matrix<X>(sum, [&]<class S>(Type<S>) {
+    S* first = fragment.template address<S>(sum, fragment.first_row);
+    fragment.for_each_held([&](int p) {
+      typename F::Lanes a, b;
+      x.values(p, a);
+      residual.values(p, b);
+#pragma unroll
+      for (int i = 0; i < F::kLanes; ++i) a[i] += b[i];
+      const auto rounded = pack<S, F::kLanes>(a);
+      if (stores) fragment.write(first, p, rounded);
+      x.packs[p] = x.template convert<S, X>(rounded);
+    });
+  });
+}
+
+// The team's sums of x - pivot and of its square.
+template <bool kHasPivot, class X, class F, class T>
+__device__ Pair<T> power_sums(const F& fragment, Team<T>& team, const Row<X, F>& x, T pivot) {
+  Pair<T> sums{};
+  fragment.for_each_held([&](int p) {
+    typename F::Lanes lanes;
+    x.values(p, lanes);
+#pragma unroll
+    for (int i = 0; i < F::kLanes; ++i) {
+      T value = lanes[i];
+      if constexpr (kHasPivot) value = (fragment.lane_mask(p) >> i & 1) != 0 ? value - pivot : 0;
+      sums = {sums.first + value, sums.second + value * value};
+    }
+  });
+  return team.sum(sums);
+}
+
+// The mean of the team's slice, and the sum of squares about it. One pass gives both, unless the
+// mean is so large that subtracting it would cost more than two bits; then a second one centres.
+template <class X, class F, class T>
+__device__ Pair<T> slice_moments(const F& fragment, Team<T>& team, const Row<X, F>& x, bool centered,
+                                 T per_element) {
+  const auto moments_about = [&](T pivot, const Pair<T>& sums) {
+    const T offset = sums.first * per_element;
+    return Pair<T>{pivot + offset, sums.second - offset * sums.first};
+  };
+  const Pair<T> raw = power_sums<false>(fragment, team, x, T{0});
+  if (!centered) return {0, raw.second};
+  Pair<T> moments = moments_about(0, raw);
+  const bool accurate = is_finite(raw.second) && raw.second <= 4 * moments.second;
+  // Teams of several warps have their block to themselves, so its barriers stay in step.
+  if (!__all_sync(~0U, accurate)) [[unlikely]] {
+    const Pair<T> sums = power_sums<true>(fragment, team, x, moments.first);
+    if (!accurate) moments = moments_about(moments.first, sums);
+    moments.second = max_or_nan<T>(moments.second, 0);
+  }
+  return moments;
+}
+
+template <class F, class T>
+__device__ Pair<T> merge_slices(const F& fragment, Team<T>& team, T per_column) {
+  const int64_t row = fragment.first_row;
+  // About the first slice's mean, so that the sum stays small and is the same in every block.
+  const T pivot = team.shared_by(row, 0).first;
+  const T mean = pivot + per_column * team.sum_slices(row, [&](int slice, Pair<T> other) {
+    return fragment.slice_size(slice) * (other.first - pivot);
+  });
+  return {mean, team.sum_slices(row, [&](int slice, Pair<T> other) {
+            return other.second + fragment.slice_size(slice) * (other.first - mean) * (other.first - mean);
+          })};
+}
+
+template <class W, bool kHasBias, class X, class F, class T>
+__device__ void write_output(const F& fragment, const Forward& problem, const Row<X, F>& x, T mean, T rstd) {
+  const T one = problem.zero_centered || !problem.weight ? 1 : 0;
+  fragment.for_each_held([&](int p) {
+    typename F::Lanes y, weight = {}, bias;
+    if (kHasBias || problem.weight) fragment.template read<W>(problem.weight, p, weight);
+    if (kHasBias) fragment.template read<W>(problem.bias, p, bias);
+    x.values(p, y);
+#pragma unroll
+    for (int i = 0; i < F::kLanes; ++i) {
+      const T normalized = (y[i] - mean) * rstd;
+      y[i] = kHasBias ? normalized * weight[i] + bias[i] : normalized * (weight[i] + one);
+    }
+    dispatch_matrix<X>(problem.y, [&]<class S>(Type<S>) {
+      fragment.write(fragment.template address<S>(problem.y, fragment.first_row), p, pack<S, F::kLanes>(y));
+    });
+  });
+}
+
+// The fewest that need no spills; left alone, the compiler unpacks the whole row and takes twice as many.
+constexpr int register_limit(int packs, bool heavy) {
+  return (packs <= 2 ? 40 : packs <= 4 ? 48 : packs <= 8 ? 64 : 104) + (heavy && packs != 8 ? 8 : 0);
+}
+
+template <class X, int kPacks, bool kRagged, bool kResidual>
+__global__ void __maxnreg__(register_limit(kPacks * (kResidual ? 2 : 1), kRagged || sizeof(X) == 8))
     forward_kernel(const __grid_constant__ Arguments<Forward> arguments) {
-  using F = Fragment<kElementBytes, kPacks>;
+  using F = Fragment<X, kPacks, kRagged>;
   using T = typename F::T;
   const Forward& problem = arguments.problem;
   const Layout& layout = arguments.layout;
-  const F fragment(problem, layout);
+  const F fragment(problem, layout, Order::kAscending);
   const int64_t row = fragment.first_row;
   Team<T> team(layout, arguments.exchange, fragment.slice);
 
   await_prior_kernels();
-  typename F::Values x;
-  const Incoming input(fragment, problem.x);
+  Row<X, F> x(fragment, problem.x);
   if constexpr (kResidual) {
-    typename F::Values residual;
-    Incoming(fragment, problem.residual).values(residual);
-    input.values(x);
-    dispatch_operand<kElementBytes>(problem.sum.dtype, [&]<class S>(Type<S>) {
-#pragma unroll
-      for (int i = 0; i < F::kSize; ++i) x[i] += residual[i];
-      if (arguments.exchange.phase != Phase::kPublish) fragment.template write<S>(problem.sum, row, x);
-#pragma unroll
-      for (int i = 0; i < F::kSize; i += F::kLanes) {
-        unpack<S, F::kLanes>(pack<S, F::kLanes>(&x[i]), &x[i]);
-      }
-    });
+    Row<X, F> residual(fragment, problem.residual);
+    x.settle(fragment, problem.x);
+    residual.settle(fragment, problem.residual);
+    add_residual(fragment, residual, problem.sum, arguments.exchange.phase != Phase::kPublish, x);
   } else {
-    input.values(x);
+    x.settle(fragment, problem.x);
   }
-  fragment.mask(x);
   team.join();
 
-  // Squares are taken about the mean, since raw squares lose the variance of offset data.
-  T mean = 0;
-  if (problem.centered) {
-    const T count = layout.slices == 1 ? problem.width : max(fragment.slice_size(fragment.slice), 1);
-    mean = team.sum(sum_of<F::kSize>([&](int i) { return x[i]; })) / count;
-#pragma unroll
-    for (T& value : x) value -= mean;
-    fragment.mask(x);
+  const T per_column = arguments.template per_column<T>();
+  const bool sliced = layout.slices > 1;
+  Pair<T> moments = slice_moments(fragment, team, x, problem.centered,
+                                  sliced ? T{1} / max(fragment.slice_size(fragment.slice), 1) : per_column);
+  if (sliced) {
+    if (!team.share(row, moments)) return;
+    moments = merge_slices(fragment, team, per_column);
   }
-  T squares = team.sum(sum_of<F::kSize>([&](int i) { return x[i] * x[i]; }));
-
-  const T per_column = arguments.per_column;
-  T shift = 0;  // from this slice's mean to the row's
-  if (layout.slices > 1) {
-    if (!team.share(row, {mean, squares})) return;
-    if (problem.centered) {
-      shift = per_column * team.sum_slices(row, [&](int slice, Pair<T> other) {
-        return fragment.slice_size(slice) * (other.first - mean);
-      });
-    }
-    squares = team.sum_slices(row, [&](int slice, Pair<T> other) {
-      const T distance = other.first - mean - shift;
-      return other.second + fragment.slice_size(slice) * distance * distance;
-    });
-  }
-  const T rstd = inverse_deviation(squares * per_column, static_cast<T>(problem.eps));
+  const T mean = moments.first;
+  const T rstd = inverse_deviation(moments.second * per_column, static_cast<T>(problem.eps));
   if (threadIdx.x == 0 && fragment.slice == 0 && row < problem.rows) {
     static_cast<T*>(problem.rstd)[row] = rstd;
-    if (problem.centered) static_cast<T*>(problem.mean)[row] = mean + shift;
+    if (problem.centered) static_cast<T*>(problem.mean)[row] = mean;
   }
 
-#pragma unroll
-  for (T& value : x) value = value * rstd - shift * rstd;
-  const T one = problem.zero_centered ? 1 : 0;
-  fragment.read(problem.weight, [&](int i, T weight) { x[i] *= weight + one; });
-  fragment.read(problem.bias, [&](int i, T bias) { x[i] += bias; });
-  dispatch_operand<kElementBytes>(problem.y.dtype, [&]<class S>(Type<S>) {
-    fragment.template write<S>(problem.y, row, x);
+  dispatch_operand<T>(problem.weight ? problem.weight.dtype : kDTypeOf<X>, [&]<class W>(Type<W>) {
+    problem.bias ? write_output<W, true>(fragment, problem, x, mean, rstd)
+                 : write_output<W, false>(fragment, problem, x, mean, rstd);
   });
 }
 
-template <int kElementBytes>
-Kernel<Forward> choose_kernel(int packs, bool residual) {
-  if (packs == 2) {
-    return residual ? forward_kernel<kElementBytes, 2, true> : forward_kernel<kElementBytes, 2, false>;
+template <class X, int kPacks>
+Kernel<Forward> choose_kernel(const Forward& problem) {
+  const bool ragged = is_ragged(problem, kPackBytes / sizeof(X));
+  if (problem.residual) {
+    return ragged ? forward_kernel<X, kPacks, true, true> : forward_kernel<X, kPacks, false, true>;
   }
-  return residual ? forward_kernel<kElementBytes, 4, true> : forward_kernel<kElementBytes, 4, false>;
+  return ragged ? forward_kernel<X, kPacks, true, false> : forward_kernel<X, kPacks, false, false>;
+}
+
+// The one dtype that can hold all the matrices' values.
+DType common_dtype(const Forward& problem) {
+  const DType dtype = problem.x.dtype;
+  const bool uniform = problem.y.dtype == dtype && (!problem.residual || problem.residual.dtype == dtype);
+  return uniform ? dtype : DType::kFloat32;
 }
 
 }  // namespace
 
 void run(const Cuda& cuda, const Forward& problem) {
-  const int element_bytes =
-      std::max({size_of(problem.x.dtype), size_of(problem.sum.dtype), size_of(problem.y.dtype)});
-  const Gpu gpu = current_gpu();
-  const Layout layout = forward_layout({problem.rows, problem.width, element_bytes}, gpu);
-  const auto choose = element_bytes == 2   ? choose_kernel<2>
-                      : element_bytes == 4 ? choose_kernel<4>
-                                                : choose_kernel<8>;
-  Launcher(cuda, gpu, choose(layout.packs, static_cast<bool>(problem.residual)), layout).run(problem);
+  dispatch(common_dtype(problem), [&]<class X>(Type<X>) {
+    if constexpr (!std::same_as<X, Bits16>) {
+      const Gpu gpu = current_gpu();
+      const Layout layout = forward_layout({problem.rows, problem.width, sizeof(X)}, gpu);
+      const auto kernel = layout.packs == 2   ? choose_kernel<X, 2>(problem)
+                          : layout.packs == 4 ? choose_kernel<X, 4>(problem)
+                                              : choose_kernel<X, 8>(problem);
+      Launcher(cuda, gpu, kernel, layout).run(problem);
+    }
+  });
 }
 
 }  // namespace apex::norm

@@ -10,50 +10,57 @@
 
 namespace apex::norm {
 
-// dispatch(), without the types that a norm's operand cannot have beside one of kMaxBytes.
-template <int kMaxBytes, class Body>
+// dispatch(), without the types that a norm's operand cannot have when its maths is in T.
+template <class T, class Body>
 __device__ __forceinline__ void dispatch_operand(DType dtype, Body body) {
-  dispatch<kMaxBytes>(dtype, [&]<class S>(Type<S> type) {
-    if constexpr (!std::same_as<S, Bits16> && (sizeof(S) == 8) == (kMaxBytes == 8)) body(type);
-  });
+  if constexpr (std::same_as<T, double>) {
+    body(Type<double>{});
+  } else {
+    dispatch<sizeof(T)>(dtype, [&]<class S>(Type<S> type) {
+      if constexpr (!std::same_as<S, Bits16>) body(type);
+    });
+  }
 }
 
-// A thread holds kPacks packs of kLanes elements, a team's width apart. Packs lie on memory's grid,
-// not the row's: a row that starts inside a pack is shifted. Its two end packs are read whole,
-// which cannot fault, and masked. So odd widths get the same 16-byte accesses as any other.
-template <int kElementBytes, int kPackCount>
+enum class Order { kAscending, kDescending };
+
+// A thread holds kPacks packs of 16 bytes of X, a team's width apart.
+//
+// Packs lie on memory's grid, not the row's. Where the width is kRagged, a row may start and end
+// inside a pack; those two are read whole, which cannot fault, and masked. So odd widths get the
+// same 16-byte accesses as any other. The regular form also counts on aligned weights.
+template <class X, int kPackCount, bool kIsRagged>
 class Fragment {
  public:
-  using T = std::conditional_t<kElementBytes == 8, double, float>;
+  static constexpr bool kRagged = kIsRagged;
+  using T = decltype(widen(X{}));
   static constexpr int kPacks = kPackCount;
-  static constexpr int kLanes = kPackBytes / kElementBytes;
+  static constexpr int kLanes = kPackBytes / sizeof(X);
   static constexpr int kSize = kPacks * kLanes;
-  using Values = T[kSize];
+  using Lanes = T[kLanes];
+  template <class S>
+  using Bits = Word<sizeof(S) * kLanes>;
 
-  __device__ Fragment(const Problem& problem, const Layout& layout)
+  __device__ Fragment(const Problem& problem, const Layout& layout, Order order)
       : row_block(layout.slices == 1 ? blockIdx.x : blockIdx.x / layout.slices),
         slice(blockIdx.x - row_block * layout.slices),
-        first_row(int64_t{row_block} * blockDim.y + threadIdx.y),
+        first_row(order == Order::kAscending ? team_index() : problem.rows - 1 - team_index()),
         width_(problem.width),
-        column_(slice_begin(slice, first_row) + threadIdx.x * kLanes) {
-    const auto remaining = static_cast<int>(min(width_ - column_, int64_t{span()}));
-#pragma unroll
-    for (int p = 0; p < kPacks; ++p) {
-      const int filled = min(max(remaining - pack_offset(p), 0), kLanes);
-      mask_ |= ((1U << filled) - 1) << p * kLanes;
-    }
-    if (column_ < 0) mask_ &= ~0U << -column_;
-    if (first_row >= problem.rows) mask_ = 0;
-  }
+        column_(slice_begin(slice, first_row) + threadIdx.x * kLanes),
+        remaining_(team_index() < problem.rows ? min(width_ - column_, int64_t{span()}) : 0) {}
 
   // Positions in one slice.
   __device__ static int span() { return blockDim.x * kSize; }
   __device__ static int pack_offset(int p) { return p * blockDim.x * kLanes; }
 
-  // The column at a slice's first position: negative where the row starts inside a pack.
+  // How far into a pack a row starts.
+  __device__ int shift(int64_t row) const {
+    return kRagged ? static_cast<uint32_t>(row) * static_cast<uint32_t>(width_) % kLanes : 0;
+  }
+
+  // The column at a slice's first position, which may be negative.
   __device__ int64_t slice_begin(int of_slice, int64_t row) const {
-    const auto shift = static_cast<uint32_t>(row) * static_cast<uint32_t>(width_) % kLanes;
-    return int64_t{of_slice} * span() - shift;
+    return int64_t{of_slice} * span() - shift(row);
   }
 
   __device__ int slice_size(int of_slice) const {
@@ -62,65 +69,77 @@ class Fragment {
     return static_cast<int>(max(size, int64_t{0}));
   }
 
-  __device__ bool touches_row(int p) const { return pack_mask(p) != 0; }
+  __device__ bool holds(int p) const { return pack_offset(p) < remaining_; }
 
   // Makes this thread hold nothing from now on.
-  __device__ void retire() { mask_ = 0; }
+  __device__ void retire() { remaining_ = 0; }
+
+  // A bit for each lane of a held pack that lies in the row.
+  __device__ uint32_t lane_mask(int p) const {
+    if constexpr (!kRagged) return kAllLanes;
+    const uint32_t before_end = (1U << min(remaining_ - pack_offset(p), kLanes)) - 1;
+    return p == 0 && column_ < 0 ? before_end & kAllLanes << -static_cast<int>(column_) : before_end;
+  }
+
+  __device__ int64_t offset(int64_t row, int64_t stride) const { return row * stride + column_; }
 
   template <class S>
   __device__ S* address(const Matrix& matrix, int64_t row) const {
-    return static_cast<S*>(matrix.data) + (row * matrix.stride + column_);
+    return static_cast<S*>(matrix.data) + offset(row, matrix.stride);
   }
 
-  // Zeroes what lies outside the row.
-  __device__ void mask(Values& values) const {
-    if (mask_ == kFullMask) return;
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) values[i] = holds(i) ? values[i] : 0;
-  }
-
-  // Calls use(i, element) for this thread's columns of `vector`; outside the row, with anything.
-  template <class Use>
-  __device__ void read(const Vector& vector, Use use) const {
-    dispatch_operand<sizeof(T)>(vector.dtype, [&]<class S>(Type<S>) {
-      constexpr int kStep = std::min<int>(kLanes, kPackBytes / sizeof(S));
-      const S* first = static_cast<const S*>(vector.data) + column_;
-      const auto visit = [&](auto load) {
-#pragma unroll
-        for (int i = 0; i < kSize; i += kStep) {
-          T values[kStep];
-          unpack<S, kStep>(load(i, first + pack_offset(i / kLanes) + i % kLanes), values);
-#pragma unroll
-          for (int lane = 0; lane < kStep; ++lane) use(i + lane, values[lane]);
-        }
-      };
-      using Bits = Word<kStep * sizeof(S)>;
-      if (reinterpret_cast<uintptr_t>(first) % sizeof(Bits) == 0) {
-        visit([&](int i, const S* at) {
-          return lanes(i, kStep) != 0 ? *reinterpret_cast<const Bits*>(at) : Bits{};
-        });
-      } else {
-        visit([&](int i, const S* at) { return load_straddling<Bits>(at, lanes(i, kStep)); });
-      }
-    });
-  }
-
+  // Pack p from `source`, in any memory space, or zeros if this thread does not hold it.
   template <class S>
-  __device__ void write(const Matrix& matrix, int64_t row, const Values& values) const {
-    S* first = address<S>(matrix, row);
+  __device__ Bits<S> fetch(int p, const S* source) const {
+    return holds(p) ? *reinterpret_cast<const Bits<S>*>(source) : Bits<S>{};
+  }
+
+  // Zeroes the lanes of a fetched pack that belong to another row.
+  template <class S>
+  __device__ Bits<S> trim(int p, const Bits<S>& bits) const {
+    if (!kRagged || !holds(p) || lane_mask(p) == kAllLanes) return bits;
+    auto lanes = bit_cast<std::array<Word<sizeof(S)>, kLanes>>(bits);
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) lanes[i] = (lane_mask(p) >> i & 1) != 0 ? lanes[i] : 0;
+    return bit_cast<Bits<S>>(lanes);
+  }
+
+  // A vector's elements at the columns of held pack p. Lanes outside the row get any value.
+  template <class S>
+  __device__ void read(const Vector& vector, int p, Lanes& values) const {
+    constexpr int kStep = std::min<int>(kLanes, kPackBytes / sizeof(S));
+    using Part = Word<kStep * sizeof(S)>;
+#pragma unroll
+    for (int i = 0; i < kLanes; i += kStep) {
+      const S* at = static_cast<const S*>(vector.data) + column_ + pack_offset(p) + i;
+      if constexpr (kRagged) {
+        unpack<S, kStep>(load_straddling<Part>(at, (lane_mask(p) >> i) % (1U << kStep)), &values[i]);
+      } else {
+        load_pack<kStep>(at, &values[i]);
+      }
+    }
+  }
+
+  // Writes held pack p, where `first` is this thread's address in the row.
+  template <class S>
+  __device__ void write(S* first, int p, const Bits<S>& bits) const {
+    S* target = first + pack_offset(p);
+    if (lane_mask(p) == kAllLanes) {
+      *reinterpret_cast<Bits<S>*>(target) = bits;
+      return;
+    }
+    const auto lanes = bit_cast<std::array<S, kLanes>>(bits);
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      if ((lane_mask(p) >> i & 1) != 0) target[i] = lanes[i];
+    }
+  }
+
+  template <class Body>
+  __device__ void for_each_held(Body body) const {
 #pragma unroll
     for (int p = 0; p < kPacks; ++p) {
-      const auto bits = pack<S, kLanes>(&values[p * kLanes]);
-      S* target = first + pack_offset(p);
-      if (pack_mask(p) == (1U << kLanes) - 1) {
-        *reinterpret_cast<Word<sizeof(bits)>*>(target) = bits;
-      } else if (touches_row(p)) {
-        const auto elements = bit_cast<std::array<S, kLanes>>(bits);
-#pragma unroll
-        for (int lane = 0; lane < kLanes; ++lane) {
-          if (holds(p * kLanes + lane)) target[lane] = elements[lane];
-        }
-      }
+      if (holds(p)) body(p);
     }
   }
 
@@ -129,17 +148,20 @@ class Fragment {
   const int64_t first_row;
 
  private:
-  static constexpr uint32_t kFullMask = ~0U >> (32 - kSize);
+  static constexpr uint32_t kAllLanes = (1U << kLanes) - 1;
 
-  __device__ uint32_t lanes(int first, int count) const {
-    return mask_ >> first & ((1U << count) - 1);
-  }
-  __device__ bool holds(int i) const { return lanes(i, 1) != 0; }
-  __device__ uint32_t pack_mask(int p) const { return lanes(p * kLanes, kLanes); }
+  __device__ int64_t team_index() const { return int64_t{row_block} * blockDim.y + threadIdx.y; }
 
   const int64_t width_;
   const int64_t column_;  // of this thread's first element
-  uint32_t mask_ = 0;     // a bit per element: does it lie in the row?
+  int remaining_;         // elements from there to the end of the row or slice
 };
+
+// Whether a problem needs the ragged form, in packs of `lanes`.
+inline bool is_ragged(const Problem& problem, int lanes) {
+  const auto addresses = reinterpret_cast<uintptr_t>(problem.weight.data) |
+                         reinterpret_cast<uintptr_t>(problem.bias.data);
+  return problem.width % lanes != 0 || addresses % kPackBytes != 0;
+}
 
 }  // namespace apex::norm

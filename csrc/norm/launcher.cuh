@@ -11,8 +11,18 @@ struct Arguments {
   P problem;
   Layout layout;
   Exchange exchange;
-  double per_column;  // 1 / width
-  void* partials;     // backward: [row_blocks][2][width]
+  void* partials;  // backward only
+  double inverse_width;
+  float inverse_width_fp32;
+
+  template <class T>
+  __device__ T per_column() const {
+    if constexpr (std::same_as<T, float>) {
+      return inverse_width_fp32;
+    } else {
+      return inverse_width;
+    }
+  }
 };
 
 template <class P>
@@ -50,8 +60,9 @@ class Launcher {
   }
 
   void run(const P& problem, void* partials = nullptr) const {
+    const double inverse = 1.0 / problem.width;
     const auto run_phase = [&](const Exchange& exchange) {
-      launch(cuda_, kernel_, grid(), {problem, layout, exchange, 1.0 / problem.width, partials});
+      launch(cuda_, kernel_, grid(), {problem, layout, exchange, partials, inverse, static_cast<float>(inverse)});
     };
     if (layout.slices == 1 || layout.clustered) return run_phase({Phase::kWhole});
     void* mailbox = cuda_.scratch.allocate<Pair<double>>(problem.rows * layout.slices);

@@ -54,8 +54,10 @@ Layout form_teams(const Workload& work, const Gpu& gpu, Preference preference) {
 }  // namespace
 
 Layout forward_layout(const Workload& work, const Gpu& gpu) {
-  const bool narrow = packs_per_row(work) <= 16;
-  return form_teams(work, gpu, {narrow ? 2 : 4, kMaxBlockThreads, 128});
+  const int64_t packs = packs_per_row(work);
+  Layout layout = form_teams(work, gpu, {packs <= 8 ? 2 : packs <= 2048 ? 4 : 8, kMaxBlockThreads, 128});
+  if (layout.team_threads > kWarp) { layout.teams_per_block = 1; layout.row_blocks = static_cast<int>(work.rows); }
+  return layout;
 }
 
 int resident_row_blocks(const Workload& work, int teams_per_block, int64_t limit) {
@@ -64,27 +66,21 @@ int resident_row_blocks(const Workload& work, int teams_per_block, int64_t limit
   return static_cast<int>(std::min(allowed, ceil_div(work.rows, teams_per_block)));
 }
 
-Layout backward_layout(const Workload& work, int input_bytes, const Gpu& gpu) {
-  Layout layout =
-      form_teams(work, gpu, {backward_packs(work.element_bytes), kMaxBlockThreads, kMaxBlockThreads});
-  const int threads = layout.team_threads * layout.teams_per_block;
-  // A multiprocessor has registers for kMaxBlockThreads of this kernel's threads.
-  const int blocks_per_multiprocessor = kMaxBlockThreads / threads;
-  const int one_row_each = layout.row_blocks;
-  layout.row_blocks = resident_row_blocks(
-      work, layout.teams_per_block, gpu.multiprocessors * blocks_per_multiprocessor / layout.slices);
+bool is_narrow(const Workload& work) {
+  return packs_per_row(work) <= 4 * backward_packs(work.element_bytes, false);
+}
 
-  const int elements = threads * layout.packs * lanes(work);
-  const int stage_bytes = elements * input_bytes;
-  const int budget = gpu.shared_bytes / blocks_per_multiprocessor - kStaticSharedBytes;
-  const int useful = ceil_div(one_row_each, layout.row_blocks);
-  layout.stages = std::clamp(std::min(budget / stage_bytes, useful), 1, kMaxStages);
-#ifdef APEX_TUNE
-  if (tune.stages) layout.stages = std::min(layout.stages, tune.stages);
-#endif
-  // In the end the same memory adds up the teams' sums, which are at least fp32.
-  layout.shared_bytes =
-      std::max(layout.stages * stage_bytes, elements * std::max(work.element_bytes, 4));
+Layout backward_layout(const Workload& work, int packs, int staged_bytes, const Gpu& gpu) {
+  // At the end the stages hold two sums per element, which kStages of two inputs have room for.
+  const int bytes_per_thread = packs * lanes(work) * staged_bytes;
+  const int affordable = (gpu.shared_bytes - kStaticSharedBytes) / bytes_per_thread / kWarp * kWarp;
+  const int most = std::min(kMaxBlockThreads, affordable);
+  Layout layout = form_teams(work, gpu, {packs, most, most});
+  const int threads = layout.team_threads * layout.teams_per_block;
+  layout.shared_bytes = threads * bytes_per_thread;
+  // A multiprocessor has registers for kMaxBlockThreads of this kernel's threads.
+  const int resident = gpu.multiprocessors * (most / threads);
+  layout.row_blocks = resident_row_blocks(work, layout.teams_per_block, resident / layout.slices);
   return layout;
 }
 

@@ -10,12 +10,14 @@
 namespace apex::norm {
 
 inline constexpr int kMaxBlockThreads = 512;
-inline constexpr int kMaxStages = 4;
+inline constexpr int kStages = 2;  // rows that a backward team has in flight
 inline constexpr int kMaxClusterSize = 16;
 inline constexpr int kStaticSharedBytes = 2048;  // for the teams' sums and the driver
 
 // Five fp32 registers per element leave room for 16 elements.
-constexpr int backward_packs(int element_bytes) { return element_bytes == 2 ? 2 : 4; }
+constexpr int backward_packs(int element_bytes, bool narrow) {
+  return (element_bytes == 2 ? 2 : 4) / (narrow ? 2 : 1);
+}
 
 struct Workload {
   int64_t rows;
@@ -36,19 +38,21 @@ struct Layout {
   int slices;
   bool clustered;  // the slices meet in a cluster; otherwise in memory, between two launches
   int row_blocks;
-  int stages;  // backward: rows that a team has in flight
   int shared_bytes;
 };
 
+// Whether a team of the usual backward threads would cover less than a cache line per access.
+bool is_narrow(const Workload& work);
+
 Layout forward_layout(const Workload& work, const Gpu& gpu);
-// `input_bytes` is per element, over all the matrices that are read.
-Layout backward_layout(const Workload& work, int input_bytes, const Gpu& gpu);
+// `staged_bytes` is the shared memory that an element needs, over all inputs and stages.
+Layout backward_layout(const Workload& work, int packs, int staged_bytes, const Gpu& gpu);
 
 // The most row blocks up to `limit` with which all of a team's rows have the same shift.
 int resident_row_blocks(const Workload& work, int teams_per_block, int64_t limit);
 
 #ifdef APEX_TUNE
-struct Tune { int slice_threads, block_threads, packs, stages; };
+struct Tune { int slice_threads, block_threads, packs; };
 inline Tune tune{};
 #endif
 }  // namespace apex::norm

@@ -32,7 +32,7 @@ struct Problem {
   bool centered;       // LayerNorm
   bool zero_centered;  // the scale is 1 + weight
   Vector weight;
-  Vector bias;
+  Vector bias;  // only beside a weight of its own dtype that is not zero-centred
   void* rstd;
   void* mean;  // null for RMSNorm, and for a backward pass that works from the output
 };

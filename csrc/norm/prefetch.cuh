@@ -1,6 +1,7 @@
 // Keeps a thread's next few rows in flight without spending registers on them.
 #pragma once
 
+#include "core/launch.cuh"
 #include "norm/fragment.cuh"
 
 namespace apex::norm {
@@ -11,8 +12,7 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global) {
   if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(global) : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(target), "l"(global), "n"(kBytes)
-                 : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(target), "l"(global) : "memory");
   }
 }
 
@@ -20,13 +20,10 @@ __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
-// Waits until at most `pending` committed groups are unfinished. The count must be an immediate.
-template <int kMost = kMaxStages - 1>
-__device__ __forceinline__ void await_copies(int pending) {
-  if constexpr (kMost > 0) {
-    if (pending < kMost) return await_copies<kMost - 1>(pending);
-  }
-  asm volatile("cp.async.wait_group %0;" ::"n"(kMost) : "memory");
+// Waits until at most kPending committed groups are unfinished.
+template <int kPending>
+__device__ __forceinline__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 template <class T>
@@ -35,44 +32,59 @@ __device__ __forceinline__ T* dynamic_shared() {
   return reinterpret_cast<T*>(shared_memory);
 }
 
-// One matrix's ring of stages in shared memory. A thread reads only what it copied itself, so the
-// ring needs no barrier.
-template <class F, class S>
-class Ring {
+__device__ __forceinline__ int block_threads() { return blockDim.x * blockDim.y; }
+__device__ __forceinline__ int thread_in_block() { return threadIdx.y * blockDim.x + threadIdx.x; }
+
+// A matrix's rows, from the fragment's first one upwards, on their way through kStages buffers in
+// shared memory. A thread reads only what it copied itself, so no barrier is needed.
+//
+// The cursors move a step at a time and slots lie at constant offsets: the loop around this is short
+// of registers, and the compiler would otherwise work each address out anew for every row.
+template <class F, class S, int kStages>
+class Stream {
  public:
-  // Takes its memory from `shared`, and advances that.
-  __device__ Ring(const F& fragment, const Matrix& matrix, int stages, char*& shared)
+  // Takes its memory at `shared_offset`, and advances that. Wider streams must come first.
+  __device__ Stream(const F& fragment, const Matrix& matrix, int& shared_offset)
       : fragment_(fragment),
         matrix_(matrix),
-        slots_(reinterpret_cast<S*>(shared) + (threadIdx.y * blockDim.x + threadIdx.x) * F::kLanes) {
-    shared += stages * threads() * F::kSize * sizeof(S);
+        next_(fragment.template address<S>(matrix, fragment.first_row)),
+        slot_(shared_offset + thread_in_block() / kWarpSize * kStages * kStageBytes +
+              thread_in_block() % kWarpSize * kSlotBytes) {
+    shared_offset += block_threads() / kWarpSize * kStages * kStageBytes;
   }
 
-  __device__ void fetch(int stage, int64_t row) const {
-    const S* first = fragment_.template address<S>(matrix_, row);
+  // Starts to copy the next row, if it `exists`, over the oldest, and turns to the one after that.
+  __device__ void refill(bool exists, int row_step) {
 #pragma unroll
     for (int p = 0; p < F::kPacks; ++p) {
-      if (fragment_.touches_row(p)) {
-        copy_async<F::kLanes * sizeof(S)>(slot(stage, p), first + F::pack_offset(p));
-      }
+      if (exists && fragment_.holds(p)) copy_async<kSlotBytes>(slot(p), next_ + F::pack_offset(p));
+    }
+    next_ -= row_step * matrix_.stride;
+    slot_ ^= (kStages - 1) * kStageBytes;
+  }
+
+  // The oldest row; zero outside it.
+  __device__ void read(typename F::T (&values)[F::kSize]) const {
+#pragma unroll
+    for (int p = 0; p < F::kPacks; ++p) {
+      const auto bits = fragment_.template trim<S>(p, fragment_.fetch(p, slot(p)));
+      unpack<S, F::kLanes>(bits, &values[p * F::kLanes]);
     }
   }
 
-  __device__ void read(int stage, typename F::Values& values) const {
-#pragma unroll
-    for (int p = 0; p < F::kPacks; ++p) load_pack<F::kLanes>(slot(stage, p), &values[p * F::kLanes]);
-    fragment_.mask(values);
-  }
-
  private:
-  __device__ static int threads() { return blockDim.x * blockDim.y; }
-  __device__ S* slot(int stage, int p) const {
-    return slots_ + (stage * F::kPacks + p) * threads() * F::kLanes;
+  static_assert(kStages <= 2);
+  static constexpr int kSlotBytes = F::kLanes * sizeof(S);
+  static constexpr int kStageBytes = F::kPacks * kWarpSize * kSlotBytes;  // per warp
+
+  __device__ S* slot(int p) const {
+    return reinterpret_cast<S*>(dynamic_shared<char>() + slot_ + p * kWarpSize * kSlotBytes);
   }
 
   const F& fragment_;
   const Matrix& matrix_;
-  S* const slots_;
+  const S* next_;
+  int slot_;
 };
 
 }  // namespace apex::norm

@@ -32,21 +32,14 @@ __device__ __forceinline__ Pair<T> shuffle_xor(Pair<T> value, int lanes) {
 // run time and leaves the same bits in every lane.
 template <class Value>
 __device__ __forceinline__ Value sum_lanes(Value value, int lanes) {
+  if (lanes >= kWarpSize) {
 #pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    if (distance >= lanes) break;
-    value = value + shuffle_xor(value, distance);
+    for (int distance = 1; distance < kWarpSize; distance *= 2) value = value + shuffle_xor(value, distance);
+  } else {
+#pragma unroll 1
+    for (int distance = 1; distance < lanes; distance *= 2) value = value + shuffle_xor(value, distance);
   }
   return value;
-}
-
-// term(0) + ... + term(kCount - 1), as two chains that overlap.
-template <int kCount, class Term>
-__device__ __forceinline__ auto sum_of(Term term) {
-  decltype(term(0)) chains[2] = {term(0), term(1)};
-#pragma unroll
-  for (int i = 2; i < kCount; ++i) chains[i % 2] += term(i);
-  return chains[0] + chains[1];
 }
 
 // Slices that no cluster can hold take two launches, and leave their sums in memory in between.
@@ -60,10 +53,15 @@ struct Exchange {
 template <class T>
 class Team {
  public:
-  __device__ Team(const Layout& layout, const Exchange& exchange, int slice)
-      : layout_(layout), exchange_(exchange), slice_(slice) {
+  __device__ Team(const Layout& layout, const Exchange& exchange, int slice, bool may_be_sliced = true)
+      : layout_(layout),
+        exchange_(exchange),
+        slice_(slice),
+        clustered_(may_be_sliced && layout.clustered),
+        own_slot_((threadIdx.y * blockDim.x + threadIdx.x) / kWarpSize),
+        source_slot_(threadIdx.y * warps() + lane_among(warps())) {
 #if __CUDA_ARCH__ >= 900
-    if (!layout.clustered) return;
+    if (!clustered_) return;
     if (threadIdx.x < 2) cuda::ptx::mbarrier_init(&shared().arrived[threadIdx.x], 1);
     cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
     cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
@@ -73,7 +71,7 @@ class Team {
   // Call once, after starting the first loads, which hide the wait.
   __device__ void join() const {
 #if __CUDA_ARCH__ >= 900
-    if (layout_.clustered) cuda::ptx::barrier_cluster_wait();
+    if (clustered_) cuda::ptx::barrier_cluster_wait();
 #endif
   }
 
@@ -84,13 +82,12 @@ class Team {
     if (blockDim.x <= kWarpSize) return value;
 
     // Two buffers in turn: a warp that runs ahead stops at the next barrier before it reuses one.
-    warp_turn_ ^= 1;
-    const int warps = blockDim.x / kWarpSize;
-    Pair<T>* slots = shared().warps[warp_turn_] + threadIdx.y * warps;
-    if (threadIdx.x % kWarpSize == 0) reinterpret_cast<Value&>(slots[threadIdx.x / kWarpSize]) = value;
+    own_slot_ ^= kMaxWarps;
+    source_slot_ ^= kMaxWarps;
+    if (threadIdx.x % kWarpSize == 0) reinterpret_cast<Value&>(shared().warps[own_slot_]) = value;
     __syncthreads();
-    const int source = threadIdx.x & (~0U >> __clz(warps - 1));
-    return sum_lanes(source < warps ? reinterpret_cast<Value&>(slots[source]) : Value{}, warps);
+    const bool has_source = lane_among(warps()) < warps();
+    return sum_lanes(has_source ? reinterpret_cast<Value&>(shared().warps[source_slot_]) : Value{}, warps());
   }
 
   // Offers this slice's sums to the row's other slices. False if this launch is done with the row.
@@ -103,24 +100,34 @@ class Team {
     return exchange_.phase != Phase::kPublish;
   }
 
+  __device__ Pair<T> shared_by(int64_t row, int slice) const {
+    return exchange_.phase == Phase::kWhole ? shared().slices[rows_shared_ % 2][slice] : mailbox(row)[slice];
+  }
+
   // The sum of term(slice, what it shared) over the row's slices.
   template <class Term>
   __device__ auto sum_slices(int64_t row, Term term) {
     decltype(term(0, Pair<T>{})) total{};
     if (exchange_.phase == Phase::kWhole) {
-      const int source = threadIdx.x & (~0U >> __clz(layout_.slices - 1));
-      if (source < layout_.slices) total = term(source, shared().slices[rows_shared_ % 2][source]);
+      const int source = lane_among(layout_.slices);
+      if (source < layout_.slices) total = term(source, shared_by(row, source));
       return sum_lanes(total, layout_.slices);
     }
     for (int source = threadIdx.x; source < layout_.slices; source += blockDim.x) {
-      total = total + term(source, mailbox(row)[source]);
+      total = total + term(source, shared_by(row, source));
     }
     return sum(total);
   }
 
  private:
+  static constexpr int kMaxWarps = kMaxBlockThreads / kWarpSize;
+
+  __device__ static int warps() { return blockDim.x / kWarpSize; }
+  // This thread's place in its run of bit_ceil(count) lanes.
+  __device__ static int lane_among(int count) { return threadIdx.x & ((1U << (32 - __clz(max(count, 1) - 1))) - 1); }
+
   struct Shared {
-    Pair<T> warps[2][kMaxBlockThreads / kWarpSize];
+    Pair<T> warps[2 * kMaxWarps];
     Pair<T> slices[2][kMaxClusterSize];
     uint64_t arrived[2];
   };
@@ -161,7 +168,9 @@ class Team {
   const Layout& layout_;
   const Exchange& exchange_;
   const int slice_;
-  int warp_turn_ = 0;
+  const bool clustered_;
+  int own_slot_;
+  int source_slot_;
   uint32_t rows_shared_ = 0;
 };
 

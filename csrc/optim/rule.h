@@ -19,7 +19,7 @@ struct Statistic {
 // What a rule is told about one tensor's update.
 struct Step {
   double lr;
-  double count;      // 1 at the tensor's first update
+  int64_t count;     // 1 at the tensor's first update
   double grad_norm;  // of this tensor's unscaled, clipped gradient, if Rule::tensor_norm asks
   Statistic statistic;
 };
@@ -59,8 +59,12 @@ struct Average {
   T take;
 };
 
-APEX_HD double bias_correction(bool enabled, double beta, double count) {
-  return enabled ? 1 - std::pow(beta, count) : 1;
+// 1 - beta^count, by squaring: pow() is long enough for its instruction fetches to show in a step.
+APEX_HD double bias_correction(bool enabled, double beta, int64_t count) {
+  if (!enabled) return 1;
+  double power = 1;
+  for (; count > 0; count /= 2, beta *= beta) power *= count % 2 != 0 ? beta : 1;
+  return 1 - power;
 }
 
 }  // namespace apex::optim

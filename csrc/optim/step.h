@@ -106,8 +106,9 @@ struct Prepare {
     const double clip = gradients.clip_factor();
     const TensorNorm norm = R::tensor_norm(group.options);
     const double* norms = norm == TensorNorm::kL2 ? gradients.l2_norms : gradients.max_norms;
+    const double count = tensor.count != nullptr ? ++*tensor.count : group.count.get();
     const Step step{.lr = group.lr.get(),
-                    .count = tensor.count != nullptr ? ++*tensor.count : group.count.get(),
+                    .count = static_cast<int64_t>(count),
                     .grad_norm = norm == TensorNorm::kNone ? 0 : norms[row] * clip,
                     .statistic = {tensor.statistic, tensor.statistic_dtype}};
     dispatch_math(tensor.math_dtype, [&]<class T>(Type<T>) {
