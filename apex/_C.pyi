@@ -9,30 +9,201 @@ _Scalar: TypeAlias = float | Tensor
 
 has_cuda: bool
 
-def adam_step(optimizer: Optimizer, grad_scale: Tensor | None, found_inf: Tensor | None, /) -> tuple[Tensor | None, Tensor | None]: ...
+def adam_step(
+    optimizer: Optimizer, grad_scale: Tensor | None, found_inf: Tensor | None, /
+) -> tuple[Tensor | None, Tensor | None]: ...
 
 adagrad_step = adam_step
 lamb_step = adam_step
 novograd_step = adam_step
 sgd_step = adam_step
 
-def clip_grad_norm_(parameters: Iterable[Tensor], max_norm: _Scalar, norm_type: float, error_if_nonfinite: bool, /) -> Tensor: ...
-def norm(x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int], eps: float, centered: bool, zero_centered: bool, memory_efficient: bool, output_type: dtype, /) -> list[Tensor]: ...
-def norm_backward(dy: Tensor, dsum: Tensor | None, saved: Tensor, rstd: Tensor, mean: Tensor | None, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int], eps: float, centered: bool, zero_centered: bool, from_output: bool, dx_type: dtype | None, second_dx_type: dtype | None, needs_dweight: bool, needs_dbias: bool, /) -> list[Tensor]: ...
-def multi_tensor_scale(chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, scale: _Scalar, /) -> None: ...
-def multi_tensor_axpby(chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, a: float, b: float, arg_to_check: int, /) -> None: ...
-def multi_tensor_l2norm(chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, per_tensor: bool | None, /) -> tuple[Tensor, Tensor]: ...
-def multi_tensor_l2norm_scale(chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, scale: _Scalar, per_tensor: bool | None, /) -> tuple[Tensor, Tensor]: ...
-def multi_tensor_unscale_l2norm(chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, inv_scale: _Scalar, per_tensor: bool | None, /) -> tuple[Tensor, Tensor]: ...
-def multi_tensor_adam(chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, lr: _Scalar, beta1: float, beta2: float, eps: float, step: _Scalar, mode: int, bias_correction: int, weight_decay: float, /) -> None: ...
-def multi_tensor_adam_capturable(chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, lr: _Scalar, beta1: float, beta2: float, eps: float, step: _Scalar, mode: int, bias_correction: int, weight_decay: float, inv_scale: _Scalar, /) -> None: ...
-def multi_tensor_adagrad(chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, lr: _Scalar, eps: float, mode: int, weight_decay: float, /) -> None: ...
-def multi_tensor_sgd(chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, weight_decay: float, momentum: float, dampening: float, lr: _Scalar, nesterov: bool, first_run: bool, wd_after_momentum: bool, scale: _Scalar, /) -> None: ...
-def multi_tensor_novograd(chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, grad_norms: Tensor, lr: _Scalar, beta1: float, beta2: float, eps: float, step: _Scalar, bias_correction: int, weight_decay: float, grad_averaging: int, mode: int, norm_type: int, /) -> None: ...
-def multi_tensor_lamb(chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, lr: _Scalar, beta1: float, beta2: float, eps: float, step: _Scalar, bias_correction: int, weight_decay: float, grad_averaging: int, mode: int, global_grad_norm: _Scalar, max_grad_norm: _Scalar, use_nvlamb: bool | None, /) -> None: ...
-def multi_tensor_lamb_mp(chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, lr: _Scalar, beta1: float, beta2: float, eps: float, step: _Scalar, bias_correction: int, weight_decay: float, grad_averaging: int, mode: int, global_grad_norm: _Scalar, max_grad_norm: _Scalar, use_nvlamb: bool | None, found_inf: Tensor, inv_scale: _Scalar, /) -> None: ...
+def clip_grad_norm_(
+    parameters: Iterable[Tensor], max_norm: _Scalar, norm_type: float, error_if_nonfinite: bool, /
+) -> Tensor: ...
+def norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    shape: Sequence[int],
+    eps: float,
+    centered: bool,
+    zero_centered: bool,
+    memory_efficient: bool,
+    output_type: dtype,
+    /,
+) -> list[Tensor]: ...
+def norm_backward(
+    dy: Tensor,
+    dsum: Tensor | None,
+    saved: Tensor,
+    rstd: Tensor,
+    mean: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    shape: Sequence[int],
+    eps: float,
+    centered: bool,
+    zero_centered: bool,
+    from_output: bool,
+    dx_type: dtype | None,
+    second_dx_type: dtype | None,
+    needs_dweight: bool,
+    needs_dbias: bool,
+    /,
+) -> list[Tensor]: ...
+def multi_tensor_scale(
+    chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, scale: _Scalar, /
+) -> None: ...
+def multi_tensor_axpby(
+    chunk_size: int,
+    noop_flag: Tensor,
+    tensor_lists: _Lists,
+    a: float,
+    b: float,
+    arg_to_check: int,
+    /,
+) -> None: ...
+def multi_tensor_l2norm(
+    chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, per_tensor: bool | None, /
+) -> tuple[Tensor, Tensor]: ...
+def multi_tensor_l2norm_scale(
+    chunk_size: int,
+    noop_flag: Tensor,
+    tensor_lists: _Lists,
+    scale: _Scalar,
+    per_tensor: bool | None,
+    /,
+) -> tuple[Tensor, Tensor]: ...
+def multi_tensor_unscale_l2norm(
+    chunk_size: int,
+    noop_flag: Tensor,
+    tensor_lists: _Lists,
+    inv_scale: _Scalar,
+    per_tensor: bool | None,
+    /,
+) -> tuple[Tensor, Tensor]: ...
+def multi_tensor_adam(
+    chunk_size: int,
+    noop_flag: Tensor,
+    tensor_lists: _Lists,
+    lr: _Scalar,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    step: _Scalar,
+    mode: int,
+    bias_correction: int,
+    weight_decay: float,
+    /,
+) -> None: ...
+def multi_tensor_adam_capturable(
+    chunk_size: int,
+    noop_flag: Tensor,
+    tensor_lists: _Lists,
+    lr: _Scalar,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    step: _Scalar,
+    mode: int,
+    bias_correction: int,
+    weight_decay: float,
+    inv_scale: _Scalar,
+    /,
+) -> None: ...
+def multi_tensor_adagrad(
+    chunk_size: int,
+    noop_flag: Tensor,
+    tensor_lists: _Lists,
+    lr: _Scalar,
+    eps: float,
+    mode: int,
+    weight_decay: float,
+    /,
+) -> None: ...
+def multi_tensor_sgd(
+    chunk_size: int,
+    noop_flag: Tensor,
+    tensor_lists: _Lists,
+    weight_decay: float,
+    momentum: float,
+    dampening: float,
+    lr: _Scalar,
+    nesterov: bool,
+    first_run: bool,
+    wd_after_momentum: bool,
+    scale: _Scalar,
+    /,
+) -> None: ...
+def multi_tensor_novograd(
+    chunk_size: int,
+    noop_flag: Tensor,
+    tensor_lists: _Lists,
+    grad_norms: Tensor,
+    lr: _Scalar,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    step: _Scalar,
+    bias_correction: int,
+    weight_decay: float,
+    grad_averaging: int,
+    mode: int,
+    norm_type: int,
+    /,
+) -> None: ...
+def multi_tensor_lamb(
+    chunk_size: int,
+    noop_flag: Tensor,
+    tensor_lists: _Lists,
+    lr: _Scalar,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    step: _Scalar,
+    bias_correction: int,
+    weight_decay: float,
+    grad_averaging: int,
+    mode: int,
+    global_grad_norm: _Scalar,
+    max_grad_norm: _Scalar,
+    use_nvlamb: bool | None,
+    /,
+) -> None: ...
+def multi_tensor_lamb_mp(
+    chunk_size: int,
+    noop_flag: Tensor,
+    tensor_lists: _Lists,
+    lr: _Scalar,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    step: _Scalar,
+    bias_correction: int,
+    weight_decay: float,
+    grad_averaging: int,
+    mode: int,
+    global_grad_norm: _Scalar,
+    max_grad_norm: _Scalar,
+    use_nvlamb: bool | None,
+    found_inf: Tensor,
+    inv_scale: _Scalar,
+    /,
+) -> None: ...
 
 multi_tensor_adam_capturable_master = multi_tensor_adam_capturable
 multi_tensor_l2norm_mp = multi_tensor_l2norm
 
-def update_scale_hysteresis(current_scale: Tensor, growth_tracker: Tensor, hysteresis_tracker: Tensor, found_inf: _Scalar, growth_factor: float, backoff_factor: float, growth_interval: int, hysteresis: int, /) -> Tensor: ...
+def update_scale_hysteresis(
+    current_scale: Tensor,
+    growth_tracker: Tensor,
+    hysteresis_tracker: Tensor,
+    found_inf: _Scalar,
+    growth_factor: float,
+    backoff_factor: float,
+    growth_interval: int,
+    hysteresis: int,
+    /,
+) -> Tensor: ...

@@ -16,8 +16,15 @@ SUITES = [optimizers, norms]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("patterns", nargs="*", default=["^(?!sweep)"], help="regular expressions that select cases (default: all but the sweeps)")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
+    parser.add_argument(
+        "patterns",
+        nargs="*",
+        default=["^(?!sweep)"],
+        help="regular expressions that select cases (default: all but the sweeps)",
+    )
+    parser.add_argument(
+        "--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"]
+    )
     parser.add_argument("--skip", nargs="+", default=[], metavar="PEER", help="peers to leave out")
     parser.add_argument("--list", action="store_true", help="print the cases' names and stop")
     parser.add_argument("--json", type=Path, default=Path("benchmarks/results/latest.json"))
@@ -43,7 +50,9 @@ def main() -> None:
         print(harness.format_row(result), flush=True)
         report["results"].append({**dataclasses.asdict(result), "missed": result.missed})
         args.json.write_text(json.dumps(report, indent=1))
-    print(f"{sum(r['missed'] for r in report['results'])} of {len(cases)} missed; saved {args.json}")
+    print(
+        f"{sum(r['missed'] for r in report['results'])} of {len(cases)} missed; saved {args.json}"
+    )
 
 
 main()

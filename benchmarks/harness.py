@@ -30,7 +30,9 @@ class Result:
         """The most that we may take to be `speedup` times as fast as the best peer."""
         if self.best_peer is None:
             return float("inf")
-        return max(self.time(self.best_peer) / speedup, self.time(self.best_peer) + slack if slack else 0)
+        return max(
+            self.time(self.best_peer) / speedup, self.time(self.best_peer) + slack if slack else 0
+        )
 
     @property
     def missed(self) -> bool:
@@ -77,13 +79,19 @@ def _device(call: Call, count: int, wall: float) -> float:
     return start.elapsed_time(end) * 1e3 / count
 
 
-def measure(call: Call, device: str) -> dict[str, float]:
+def measure(call: Call, device: str, metric: str) -> dict[str, float]:
+    """Medians over loops of calls. The metric that is not the case's own gets a single loop."""
     _wall(call, 2, device)
-    budget = 30_000 if device == "cuda" else 100_000
-    count = min(max(int(budget / _wall(call, 2, device)), 2), 200)
-    times = {"wall": statistics.median(_wall(call, count, device) for _ in range(5))}
+    loop_time = 30_000 if device == "cuda" else 100_000
+    count = min(max(int(loop_time / _wall(call, 2, device)), 2), 200)
+
+    def median(name: str, loop: Callable[[], float]) -> float:
+        return statistics.median(loop() for _ in range(5 if name == metric else 1))
+
+    times = {"wall": median("wall", lambda: _wall(call, count, device))}
     if device == "cuda":
-        times["device"] = statistics.median(_device(call, min(count // 3 + 1, 40), times["wall"]) for _ in range(3))
+        queued = min(count // 3 + 1, 40)
+        times["device"] = median("device", lambda: _device(call, queued, times["wall"]))
     return times
 
 
@@ -91,7 +99,7 @@ def copy_bandwidth(device: str) -> float:
     """Bytes read plus bytes written per µs, in a copy far larger than any cache."""
     source = torch.rand(2**29 if device == "cuda" else 2**27, device=device)
     target = torch.empty_like(source)
-    return 2 * source.nbytes / min(measure(lambda: target.copy_(source), device).values())
+    return 2 * source.nbytes / measure(lambda: target.copy_(source), device, "wall")["wall"]
 
 
 def run(case: Case, device: str, bandwidth: float, skipped_peers: list[str]) -> Result:
@@ -100,7 +108,7 @@ def run(case: Case, device: str, bandwidth: float, skipped_peers: list[str]) -> 
     for name, set_up in case.contenders.items():
         if name not in skipped_peers:
             torch.manual_seed(0)
-            result.times[name] = measure(set_up(), device)
+            result.times[name] = measure(set_up(), device, result.metric)
             gc.collect(1)
     result.limit = case.limit(result) if case.limit else None
     return result

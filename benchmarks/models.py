@@ -34,7 +34,11 @@ MODELS: dict[str, Shapes] = {
     "lora": [s for o, i in _llama_projections(4096, 1024, 14336) for s in ((16, i), (o, 16))] * 32,
     "gpt2": [(50257, 768), (1024, 768), *_gpt_layer(768) * 12, (768,), (768,)],
     # Llama-3.2 1B.
-    "llama": [(128256, 2048), *[*_llama_projections(2048, 512, 8192), (2048,), (2048,)] * 16, (2048,)],
+    "llama": [
+        (128256, 2048),
+        *[*_llama_projections(2048, 512, 8192), (2048,), (2048,)] * 16,
+        (2048,),
+    ],
     # ViT-S/16, which no constant was tuned on.
     "vit": [(384, 3, 16, 16), (384,), (197, 384), *_gpt_layer(384) * 12, (1000, 384), (1000,)],
 }

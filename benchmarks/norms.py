@@ -25,7 +25,33 @@ TARGETS = {
     (4096, 32768): (0.94, 0.82),
     (16384, 1001): (0.80, 0.72),
 }
-SWEEP_WIDTHS = [64, 96, 128, 256, 384, 512, 768, 1001, 1024, 1536, 2048, 2560, 3072, 4096, 5120, 7168, 8192, 8200, 12288, 16384, 20001, 32768, 65536, 131072, 262144]
+SWEEP_WIDTHS = [
+    64,
+    96,
+    128,
+    256,
+    384,
+    512,
+    768,
+    1001,
+    1024,
+    1536,
+    2048,
+    2560,
+    3072,
+    4096,
+    5120,
+    7168,
+    8192,
+    8200,
+    12288,
+    16384,
+    20001,
+    32768,
+    65536,
+    131072,
+    262144,
+]
 SWEEP_ELEMENTS = 2**26
 
 
@@ -60,7 +86,10 @@ class Workload:
 
     @property
     def name(self) -> str:
-        kind, passes = "layernorm" if self.centered else "rmsnorm", "fwd+bwd" if self.backward else "fwd"
+        kind, passes = (
+            "layernorm" if self.centered else "rmsnorm",
+            "fwd+bwd" if self.backward else "fwd",
+        )
         return f"{kind} {self.rows}x{self.width} {self.form} {passes}"
 
 
@@ -85,7 +114,9 @@ def adapted(norm: torch.nn.Module, work: Workload) -> torch.nn.Module:
 
 
 def torch_module(work: Workload) -> torch.nn.Module:
-    return adapted((torch.nn.LayerNorm if work.centered else torch.nn.RMSNorm)(work.width, EPS), work)
+    return adapted(
+        (torch.nn.LayerNorm if work.centered else torch.nn.RMSNorm)(work.width, EPS), work
+    )
 
 
 def compiled_module(work: Workload) -> torch.nn.Module:
@@ -96,16 +127,25 @@ def compiled_module(work: Workload) -> torch.nn.Module:
 def liger_module(work: Workload) -> torch.nn.Module:
     from liger_kernel.transformers import LigerLayerNorm, LigerRMSNorm
 
-    norm = LigerLayerNorm(work.width, EPS, bias=True) if work.centered else LigerRMSNorm(work.width, EPS)
+    norm = (
+        LigerLayerNorm(work.width, EPS, bias=True)
+        if work.centered
+        else LigerRMSNorm(work.width, EPS)
+    )
     return adapted(norm, work)
 
 
-def check(work: Workload, module: torch.nn.Module, inputs: list, upstream: list, results: list) -> None:
+def check(
+    work: Workload, module: torch.nn.Module, inputs: list, upstream: list, results: list
+) -> None:
     rows = slice(None, None, max(work.rows // 8, 1))
     total = sum(t.detach()[rows] for t in inputs).double().requires_grad_()
     y = reference.norm(total, module.weight, getattr(module, "bias", None), 1, EPS, work.centered)
     outputs = [y, total][: len(inputs)]
-    expected = [*outputs, *torch.autograd.grad(outputs, total, [g[rows].double() for g in upstream])]
+    expected = [
+        *outputs,
+        *torch.autograd.grad(outputs, total, [g[rows].double() for g in upstream]),
+    ]
     for actual, wanted in zip(results, expected, strict=False):
         torch.testing.assert_close(actual[rows], wanted.to(actual.dtype))
 

@@ -32,19 +32,42 @@ class Recipe:
     group_each: bool = False
 
 
-_adamw = (optimizers.FusedAdamW, reference.adam_update, ADAM, partial(torch.optim.AdamW, fused=True))
+_adamw = (
+    optimizers.FusedAdamW,
+    reference.adam_update,
+    ADAM,
+    partial(torch.optim.AdamW, fused=True),
+)
 RECIPES = {
     "adamw": Recipe(28, *_adamw),
     "clip+adamw": Recipe(32, *_adamw, clip=True),
     "scaler+clip+adamw": Recipe(32, *_adamw, clip=True, scaler=True),
     "bf16 clip+adamw": Recipe(28, *_adamw, clip=True, dtype=torch.bfloat16),
-    "adagrad": Recipe(20, optimizers.FusedAdagrad, reference.adagrad_update, dict(lr=1e-2, eps=1e-10, weight_decay=0), partial(torch.optim.Adagrad, foreach=True)),
-    "sgd": Recipe(20, optimizers.FusedSGD, reference.sgd_update, dict(lr=1e-2, momentum=0.9, weight_decay=0), partial(torch.optim.SGD, fused=True)),
+    "adagrad": Recipe(
+        20,
+        optimizers.FusedAdagrad,
+        reference.adagrad_update,
+        dict(lr=1e-2, eps=1e-10, weight_decay=0),
+        partial(torch.optim.Adagrad, foreach=True),
+    ),
+    "sgd": Recipe(
+        20,
+        optimizers.FusedSGD,
+        reference.sgd_update,
+        dict(lr=1e-2, momentum=0.9, weight_decay=0),
+        partial(torch.optim.SGD, fused=True),
+    ),
     "lamb": Recipe(44, optimizers.FusedLAMB, reference.lamb_update, ADAM, clip=True),
     "novograd": Recipe(24, optimizers.FusedNovoGrad, reference.novograd_update, ADAM),
 }
 # How many times as fast as torch a step on the CPU must be.
-CPU_TARGETS = {"adamw tiny": 8, "adamw resnet": 1, "adamw lora": 1, "adamw gpt2": 1, "clip+adamw gpt2": 1.3}
+CPU_TARGETS = {
+    "adamw tiny": 8,
+    "adamw resnet": 1,
+    "adamw lora": 1,
+    "adamw gpt2": 1,
+    "clip+adamw gpt2": 1.3,
+}
 
 
 def random_tensors(shapes: Shapes, device: str, dtype: torch.dtype = torch.float32) -> list:
@@ -139,7 +162,9 @@ def our_scale(shapes: Shapes, device: str) -> Call:
 
 def torch_scale(shapes: Shapes, device: str) -> Call:
     flag, one = torch.zeros(1, device=device), torch.ones(1, device=device)
-    return partial(torch._amp_foreach_non_finite_check_and_unscale_, random_tensors(shapes, device), flag, one)
+    return partial(
+        torch._amp_foreach_non_finite_check_and_unscale_, random_tensors(shapes, device), flag, one
+    )
 
 
 def clip(function: Callable, shapes: Shapes, device: str) -> Call:
@@ -155,7 +180,12 @@ def clip(function: Callable, shapes: Shapes, device: str) -> Call:
 LIST_OPERATIONS = {
     "l2norm": (4, 1, our_l2norm, torch_l2norm),
     "scale": (8, 2, our_scale, torch_scale),
-    "clip_grad_norm_": (12, None, partial(clip, clip_grad_norm_), partial(clip, torch.nn.utils.clip_grad_norm_)),
+    "clip_grad_norm_": (
+        12,
+        None,
+        partial(clip, clip_grad_norm_),
+        partial(clip, torch.nn.utils.clip_grad_norm_),
+    ),
 }
 
 
@@ -181,13 +211,19 @@ def cases(device: str) -> Iterator[Case]:
 
     def step_case(name: str, model: str, recipe: Recipe, allowance: float | None) -> Case:
         theirs = recipe.theirs and partial(torch_step, recipe)
-        return case(name, model, recipe.bytes_per_element, allowance, partial(our_step, recipe), theirs)
+        return case(
+            name, model, recipe.bytes_per_element, allowance, partial(our_step, recipe), theirs
+        )
 
     models = [model for model in MODELS if device == "cuda" or model != "llama"]
     for name, recipe in RECIPES.items():
         for model in models:
             yield step_case(name, model, recipe, 40 + 0.35 * len(MODELS[model]))
-    yield step_case("adamw, a group per tensor", "resnet", Recipe(28, *_adamw, group_each=True), None)
+    yield step_case(
+        "adamw, a group per tensor", "resnet", Recipe(28, *_adamw, group_each=True), None
+    )
     for name, (size, lists, ours, theirs) in LIST_OPERATIONS.items():
         for model in models:
-            yield case(name, model, size, lists and 20 + 0.05 * lists * len(MODELS[model]), ours, theirs)
+            yield case(
+                name, model, size, lists and 20 + 0.05 * lists * len(MODELS[model]), ours, theirs
+            )

@@ -42,7 +42,9 @@ class Block(nn.Module):
         super().__init__()
         self.attention_norm, self.mlp_norm = norm(width), norm(width)
         self.qkv, self.projection = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (3, -1, 32)).permute(2, 0, 3, 1, 4)
@@ -107,7 +109,9 @@ def train(use_apex: bool, text: bytes, config: Config) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="default: the Python language reference")
-    parser.add_argument("--device", choices=CONFIGS, default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument(
+        "--device", choices=CONFIGS, default="cuda" if torch.cuda.is_available() else "cpu"
+    )
     parser.add_argument("--steps", type=int)
     args = parser.parse_args()
 
@@ -122,7 +126,9 @@ def main() -> None:
     except (OSError, UnicodeDecodeError) as error:
         sys.exit(f"cannot read {args.text} as UTF-8 text: {error}")
     if len(text) <= config.context:
-        sys.exit(f"{args.text} has {len(text)} characters; training needs more than {config.context}")
+        sys.exit(
+            f"{args.text} has {len(text)} characters; training needs more than {config.context}"
+        )
 
     results = []
     for use_apex in (False, True):

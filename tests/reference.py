@@ -81,7 +81,9 @@ class Optimizer:
 
     def step(self):
         pairs = [(p, g) for g in self.param_groups for p in g["params"] if p.grad is not None]
-        self.grad_norm = torch.tensor(sum(float(p.grad.square().sum()) for p, _ in pairs), dtype=float).sqrt()
+        self.grad_norm = torch.tensor(
+            sum(float(p.grad.square().sum()) for p, _ in pairs), dtype=float
+        ).sqrt()
         factor, limit = 1, self.options.get("max_grad_norm")
         if limit is not None:
             if not self.grad_norm.isfinite():

@@ -14,10 +14,22 @@ _LAMB = dict(_ADAM, max_grad_norm=5.0)
 KINDS = {
     "Adam": (optimizers.FusedAdam, reference.adam_update, _ADAM),
     "AdamW": (optimizers.FusedAdamW, reference.adam_update, dict(_ADAM, amsgrad=True)),
-    "Adagrad": (optimizers.FusedAdagrad, reference.adagrad_update, dict(lr=0.05, eps=1e-3, weight_decay=0.1)),
-    "SGD": (optimizers.FusedSGD, reference.sgd_update, dict(lr=0.05, momentum=0.9, dampening=0.2, weight_decay=0.1)),
+    "Adagrad": (
+        optimizers.FusedAdagrad,
+        reference.adagrad_update,
+        dict(lr=0.05, eps=1e-3, weight_decay=0.1),
+    ),
+    "SGD": (
+        optimizers.FusedSGD,
+        reference.sgd_update,
+        dict(lr=0.05, momentum=0.9, dampening=0.2, weight_decay=0.1),
+    ),
     "LAMB": (optimizers.FusedLAMB, reference.lamb_update, _LAMB),
-    "MixedLamb": (optimizers.FusedMixedPrecisionLamb, reference.lamb_update, dict(_LAMB, lr=0.0625)),
+    "MixedLamb": (
+        optimizers.FusedMixedPrecisionLamb,
+        reference.lamb_update,
+        dict(_LAMB, lr=0.0625),
+    ),
     "NovoGrad": (optimizers.FusedNovoGrad, reference.novograd_update, _ADAM),
 }
 
@@ -54,7 +66,9 @@ def full_weight(optimizer, p):
     """The weight with its master's precision."""
     state = optimizer.state.get(p, {})
     if p.dtype == torch.bfloat16 and "remainder" in state:
-        return (p.float().view(torch.int32) + state["remainder"].view(torch.int16)).view(torch.float32)
+        return (p.float().view(torch.int32) + state["remainder"].view(torch.int16)).view(
+            torch.float32
+        )
     return state["master_weight"] if p.dtype == torch.float16 and "master_weight" in state else p
 
 
@@ -81,7 +95,9 @@ class Rig:
         return self.twins[p]
 
     def mirror_group(self, group):
-        self.reference.param_groups.append({**group, "params": [self.twin(p) for p in group["params"]]})
+        self.reference.param_groups.append(
+            {**group, "params": [self.twin(p) for p in group["params"]]}
+        )
 
     def draw_grads(self, present=None):
         for i, p in enumerate(self.params):
@@ -119,5 +135,10 @@ class Rig:
                     assert state[key].item() == expected
                 else:
                     assert state[key].dtype == torch.promote_types(p.dtype, torch.float32)
-                    assert_close(state[key], expected, operations, scale=None if p.numel() > 99 else 3 + expected.norm())
+                    assert_close(
+                        state[key],
+                        expected,
+                        operations,
+                        scale=None if p.numel() > 99 else 3 + expected.norm(),
+                    )
         return self

@@ -47,7 +47,9 @@ def assert_same_bits(actual, expected):
     """Compares tensors, or dicts and lists of them, bit for bit."""
     if isinstance(expected, torch.Tensor):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-        bits = [t.detach().cpu().flatten().contiguous().view(torch.uint8) for t in (actual, expected)]
+        bits = [
+            t.detach().cpu().flatten().contiguous().view(torch.uint8) for t in (actual, expected)
+        ]
         assert torch.equal(*bits)
     elif isinstance(expected, dict):
         assert actual.keys() == expected.keys()
@@ -96,7 +98,9 @@ def copy_to(value, device):
 def assert_agrees(actual, recorded, scale=1):
     """Against a recording, which has rounding errors of its own: 3e-5, or two 16-bit roundings."""
     tolerance = max(3e-5, torch.finfo(recorded.dtype).eps) if recorded.is_floating_point() else 0
-    torch.testing.assert_close(actual.cpu(), recorded, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+    torch.testing.assert_close(
+        actual.cpu(), recorded, rtol=tolerance, atol=tolerance * scale, equal_nan=True
+    )
 
 
 @contextlib.contextmanager

@@ -26,7 +26,10 @@ def load_weights(optimizer, weights):
 @pytest.mark.parametrize("capturable", [False, True])
 @pytest.mark.parametrize("model_first", [False, True])
 def test_resumes_bit_for_bit(device, kind, dtype, capturable, model_first):
-    original, resumed = (build(kind, random_params(device, [1500, (3, 5)], dtype), capturable=capturable) for _ in range(2))
+    original, resumed = (
+        build(kind, random_params(device, [1500, (3, 5)], dtype), capturable=capturable)
+        for _ in range(2)
+    )
     train(original, range(5))
     weights, saved = through_a_file((params_of(original), original.state_dict()))
     loads = [lambda: load_weights(resumed, weights), lambda: resumed.load_state_dict(saved)]
@@ -68,7 +71,12 @@ def test_loading_shares_nothing(device, kind):
 def test_state_saved_in_another_memory_format(device, kind):
     rig = Rig(kind, device, random_params(device, [(8, 4, 3, 3)])).run()
     saved = rig.optimizer.state_dict()
-    saved["state"] = {0: {k: v.to(memory_format=torch.channels_last) if v.dim() else v for k, v in saved["state"][0].items()}}
+    saved["state"] = {
+        0: {
+            k: v.to(memory_format=torch.channels_last) if v.dim() else v
+            for k, v in saved["state"][0].items()
+        }
+    }
     rig.optimizer.load_state_dict(saved)
     rig.run(2).check()
 
@@ -121,11 +129,23 @@ def test_continues_a_torch_checkpoint(device, theirs, options, ours, mode):
 @pytest.mark.parametrize(
     ("theirs", "options", "ours", "mode", "named"),
     [
-        (torch.optim.Adam, DECAY, "FusedAdam", {}, "decoupled_weight_decay=False.*adam_w_mode=True"),
+        (
+            torch.optim.Adam,
+            DECAY,
+            "FusedAdam",
+            {},
+            "decoupled_weight_decay=False.*adam_w_mode=True",
+        ),
         (torch.optim.AdamW, DECAY, "FusedAdam", dict(adam_w_mode=False), "adam_w_mode=False"),
         (torch.optim.AdamW, dict(amsgrad=True), "FusedAdam", {}, "amsgrad"),
         (torch.optim.SGD, dict(maximize=True), "FusedSGD", dict(lr=1), "maximize"),
-        (torch.optim.SGD, DECAY, "FusedSGD", dict(lr=1, wd_after_momentum=True), "wd_after_momentum"),
+        (
+            torch.optim.SGD,
+            DECAY,
+            "FusedSGD",
+            dict(lr=1, wd_after_momentum=True),
+            "wd_after_momentum",
+        ),
         (torch.optim.Adagrad, dict(lr_decay=0.1), "FusedAdagrad", {}, "lr_decay"),
         (torch.optim.Adagrad, DECAY, "FusedAdagrad", dict(adagrad_w_mode=True), "adagrad_w_mode"),
         (torch.optim.SGD, dict(momentum=0.9), "FusedAdam", {}, "momentum_buffer.*another kind"),
@@ -151,7 +171,9 @@ def test_an_fp32_master_becomes_a_remainder(device, model_first):
     p.copy_(weight)
     assert "master_weight" not in target.state[p]
     # By way of fp16 the weight may be half an fp16 ulp further off than a remainder can span.
-    torch.testing.assert_close(full_weight(target, p), master, rtol=2**-11 if model_first else 0, atol=2**-25)
+    torch.testing.assert_close(
+        full_weight(target, p), master, rtol=2**-11 if model_first else 0, atol=2**-25
+    )
 
 
 @pytest.mark.parametrize(

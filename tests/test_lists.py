@@ -5,7 +5,20 @@ import apex_C
 import pytest
 import torch
 from rig import Rig, random_params
-from support import DTYPES, HALVES, Guarded, assert_agrees, assert_close, assert_same_bits, copy_to, each_dtype, exact, needs_gpu, new_flag, recordings
+from support import (
+    DTYPES,
+    HALVES,
+    Guarded,
+    assert_agrees,
+    assert_close,
+    assert_same_bits,
+    copy_to,
+    each_dtype,
+    exact,
+    needs_gpu,
+    new_flag,
+    recordings,
+)
 
 from apex.contrib.clip_grad import clip_grad_norm_
 from apex.multi_tensor_apply import multi_tensor_applier as apply
@@ -22,7 +35,9 @@ def test_agrees_with_nvidia(device, case):
     else:
         result = function(65536, given["flag"], given["lists"], *given["args"])
         assert_agrees(given["flag"], got["flag"])
-        for ours, theirs in zip([*given["lists"], result or []], [*got["lists"], got["result"]], strict=True):
+        for ours, theirs in zip(
+            [*given["lists"], result or []], [*got["lists"], got["result"]], strict=True
+        ):
             # The recordings leave out the gradients that NVIDIA's LAMB overwrites.
             for pair in zip(ours, theirs, strict="lamb" not in given["function"]):
                 assert_agrees(*pair)
@@ -40,7 +55,13 @@ def test_scale(device, source, target, offsets):
     outputs = [guarded(torch.full_like(x, torch.nan, dtype=target), offsets[1]) for x in inputs]
     apply(amp_C.multi_tensor_scale, flag, [inputs, outputs], 0.375)
     for x, y in zip(inputs, outputs, strict=True):
-        assert_close(y, exact(x) * 0.375, operations=2 if source == target == torch.float64 else 0, roundings=1.001 if target in HALVES else 1, scale=1)
+        assert_close(
+            y,
+            exact(x) * 0.375,
+            operations=2 if source == target == torch.float64 else 0,
+            roundings=1.001 if target in HALVES else 1,
+            scale=1,
+        )
     assert flag.item() == 0
     guarded.check()
 
@@ -50,10 +71,20 @@ def test_conversions_match_torch_on_every_value(device, dtype):
     narrow = torch.arange(-(2**15), 2**15, device=device).short().view(dtype)
     wide = narrow.float()
     midpoints = (wide[:-1] + wide[1:]) / 2
-    wide = torch.cat([wide, midpoints, midpoints.nextafter(wide[1:]), midpoints.nextafter(wide[:-1]), wide * 65520 / 65504])
+    wide = torch.cat(
+        [
+            wide,
+            midpoints,
+            midpoints.nextafter(wide[1:]),
+            midpoints.nextafter(wide[:-1]),
+            wide * 65520 / 65504,
+        ]
+    )
     outputs = [torch.empty_like(narrow, dtype=torch.float32), torch.empty_like(wide, dtype=dtype)]
     apply(amp_C.multi_tensor_scale, new_flag(device), [[narrow, wide], outputs], 1.0)
-    torch.testing.assert_close(outputs, [narrow.float(), wide.to(dtype)], rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        outputs, [narrow.float(), wide.to(dtype)], rtol=0, atol=0, equal_nan=True
+    )
 
 
 @pytest.mark.parametrize("bad", [torch.inf, -torch.inf, torch.nan])
@@ -78,7 +109,14 @@ def test_mixed_dtypes_and_layouts(device):
     xs = [torch.randn(50, 90, device=device).to(dtype) for dtype in DTYPES]
     ys = [torch.randn(90, 50, device=device).to(dtype).t() for dtype in DTYPES[1:] + DTYPES[:1]]
     bases = [torch.zeros(50, 180, device=device) for _ in xs]
-    apply(amp_C.multi_tensor_axpby, new_flag(device), [xs, ys, [b[:, ::2] for b in bases]], 2.0, -0.5, -1)
+    apply(
+        amp_C.multi_tensor_axpby,
+        new_flag(device),
+        [xs, ys, [b[:, ::2] for b in bases]],
+        2.0,
+        -0.5,
+        -1,
+    )
     for x, y, base in zip(xs, ys, bases, strict=True):
         assert_close(base[:, ::2], 2 * exact(x) - exact(y) / 2)
         assert not base[:, 1::2].any()
@@ -95,7 +133,10 @@ def test_l2norm(device, dtype):
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_l2norm_reads_each_tensor_in_its_own_dtype(device, order):
-    tensors = [torch.full((100,), 3.0, device=device).bfloat16(), torch.full((100,), 4.0, device=device)]
+    tensors = [
+        torch.full((100,), 3.0, device=device).bfloat16(),
+        torch.full((100,), 4.0, device=device),
+    ]
     total, each = apply(amp_C.multi_tensor_l2norm, new_flag(device), [tensors[::order]], None)
     assert total.tolist() == [50]
     assert each.shape == (0,)
@@ -125,7 +166,12 @@ def test_adam_and_adagrad(device, dtype):
         ("Adam", amp_C.multi_tensor_adam, 2, (0.05, 0.85, 0.97, 1e-3, 1, 1, 1, 0.1)),
         ("Adagrad", amp_C.multi_tensor_adagrad, 1, (0.05, 1e-3, 1, 0.1)),
     ):
-        rig = Rig(kind, device, random_params(device, SIZES, dtype), **({"adagrad_w_mode": True} if moments == 1 else {}))
+        rig = Rig(
+            kind,
+            device,
+            random_params(device, SIZES, dtype),
+            **({"adagrad_w_mode": True} if moments == 1 else {}),
+        )
         rig.draw_grads()
         rig.step_reference()
         math = torch.promote_types(dtype, torch.float32)
@@ -140,7 +186,10 @@ def test_adam_and_adagrad(device, dtype):
     [
         (lambda lists: lists[1].pop(), r"tensor_lists\[1\] has 1 tensors"),
         (lambda lists: lists.pop(), "must hold 2 lists"),
-        (lambda lists: lists[0].__setitem__(1, lists[0][1][:3]), r"tensor_lists\[0\]\[1\] has shape \[3\]"),
+        (
+            lambda lists: lists[0].__setitem__(1, lists[0][1][:3]),
+            r"tensor_lists\[0\]\[1\] has shape \[3\]",
+        ),
         (lambda lists: lists[0].__setitem__(1, lists[0][1].long()), "has dtype Long"),
         (lambda lists: lists[0].__setitem__(1, lists[0][1].to_sparse()), "is sparse"),
         (lambda lists: lists[0].__setitem__(1, lists[0][1].to("meta")), "is on meta"),

@@ -48,7 +48,9 @@ def test_gradients_are_unscaled_exactly_once(device, kind, scaler_class, captura
 @each_scaler
 @pytest.mark.parametrize("capturable", [False, True])
 def test_an_overflow_changes_nothing_in_any_group(device, kind, scaler_class, capturable):
-    dtypes = [torch.float32] if scaler_class is torch.amp.GradScaler else [torch.float16, torch.bfloat16]
+    dtypes = (
+        [torch.float32] if scaler_class is torch.amp.GradScaler else [torch.float16, torch.bfloat16]
+    )
     groups = [{"params": random_params(device, [1000, 77], d)} for d in (*dtypes, torch.float32)]
     rig = Rig(kind, device, groups, capturable=capturable, lr=2**-4)
     scaler = new_scaler(scaler_class, device)

@@ -10,7 +10,9 @@ each_half = each_dtype(dtypes=HALVES)
 
 @each_half
 def test_small_updates_add_up(device, dtype):
-    first, later, wide = (torch.ones(9, device=device, dtype=d) for d in (dtype, dtype, torch.float32))
+    first, later, wide = (
+        torch.ones(9, device=device, dtype=d) for d in (dtype, dtype, torch.float32)
+    )
     optimizer = FusedAdam([first, wide], lr=1e-4)
     optimizer.add_param_group({"params": [later]})
     for p in (first, later, wide):
@@ -83,7 +85,9 @@ def test_the_remainder_is_lossless(device):
     p.grad.zero_()
     for _ in range(2):
         assert_same_bits(full_weight(optimizer, p), values)
-        assert ((exact(p) - exact(values)).abs() <= (exact(values.bfloat16()) - exact(values)).abs()).all()
+        assert (
+            (exact(p) - exact(values)).abs() <= (exact(values.bfloat16()) - exact(values)).abs()
+        ).all()
         assert p[:2].view(torch.int16).tolist() == [0x3F81, 0x3F82]  # ties go away from zero
         optimizer.step()
 

@@ -27,7 +27,9 @@ def results(function, module, *inputs):
     return [*outputs, *torch.autograd.grad(outputs, [*inputs, *module.parameters()], upstream)]
 
 
-@pytest.mark.parametrize(("cls", "theirs"), [(FusedLayerNorm, torch.nn.LayerNorm), (FusedRMSNorm, torch.nn.RMSNorm)])
+@pytest.mark.parametrize(
+    ("cls", "theirs"), [(FusedLayerNorm, torch.nn.LayerNorm), (FusedRMSNorm, torch.nn.RMSNorm)]
+)
 def test_modules_are_torchs(cls, theirs):
     module = cls((4, 6))
     assert isinstance(module, theirs)
@@ -40,7 +42,9 @@ def test_modules_are_torchs(cls, theirs):
 @each_dtype()
 def test_rms_norm_without_an_eps_equals_torch(device, dtype):
     x = random((4, 64), device, dtype) * 1e-3
-    modules = (cls(64, eps=None, device=device, dtype=dtype) for cls in (FusedRMSNorm, torch.nn.RMSNorm))
+    modules = (
+        cls(64, eps=None, device=device, dtype=dtype) for cls in (FusedRMSNorm, torch.nn.RMSNorm)
+    )
     assert_close(*(module(x) for module in modules), roundings=2)
 
 
@@ -56,16 +60,28 @@ def test_mixed_modules_are_always_affine(cls):
 FORMS = [
     (FusedLayerNorm, False, forms.fused_layer_norm, forms.FusedLayerNormFunction),
     (FusedLayerNorm, True, forms.fused_layer_norm_affine, forms.FusedLayerNormAffineFunction),
-    (MixedFusedLayerNorm, True, forms.mixed_dtype_fused_layer_norm_affine, forms.FusedLayerNormAffineMixedDtypesFunction),
+    (
+        MixedFusedLayerNorm,
+        True,
+        forms.mixed_dtype_fused_layer_norm_affine,
+        forms.FusedLayerNormAffineMixedDtypesFunction,
+    ),
     (FusedRMSNorm, False, forms.fused_rms_norm, forms.FusedRMSNormFunction),
     (FusedRMSNorm, True, forms.fused_rms_norm_affine, forms.FusedRMSNormAffineFunction),
-    (MixedFusedRMSNorm, True, forms.mixed_dtype_fused_rms_norm_affine, forms.FusedRMSNormAffineMixedDtypesFunction),
+    (
+        MixedFusedRMSNorm,
+        True,
+        forms.mixed_dtype_fused_rms_norm_affine,
+        forms.FusedRMSNormAffineMixedDtypesFunction,
+    ),
 ]
 
 
 @pytest.mark.parametrize(("cls", "affine", "function", "function_class"), FORMS)
 def test_functions_equal_modules(device, cls, affine, function, function_class):
-    module = random_norm(cls, 48, device, eps=1e-6, **({} if affine else dict(elementwise_affine=False)))
+    module = random_norm(
+        cls, 48, device, eps=1e-6, **({} if affine else dict(elementwise_affine=False))
+    )
     x, params = random((5, 48), device, torch.bfloat16), list(module.parameters())
     expected = results(module, module, x)
     for call in (
@@ -86,7 +102,9 @@ def test_fast_layer_norm(device):
     module, x = FastLayerNorm(1001, 1e-3).to(device), random((5, 1001), device, torch.bfloat16)
     expected = MixedFusedLayerNorm(1001, 1e-3, device=device)(x)
     arguments = x, module.weight, module.bias, module.epsilon, False
-    assert_same_bits([module(x), FastLayerNormFN.apply(*arguments), _fast_layer_norm(*arguments)], [expected] * 3)
+    assert_same_bits(
+        [module(x), FastLayerNormFN.apply(*arguments), _fast_layer_norm(*arguments)], [expected] * 3
+    )
 
 
 def test_manual_rms_norm(device):
@@ -106,12 +124,21 @@ def test_cast_if_autocast_enabled(device):
 @pytest.mark.parametrize("affine", [False, True])
 @pytest.mark.parametrize("memory_efficient", [False, True])
 def test_raw_entry_points(device, cls, affine, memory_efficient):
-    module = random_norm(cls, (4, 6), device, elementwise_affine=affine, memory_efficient=memory_efficient)
+    module = random_norm(
+        cls, (4, 6), device, elementwise_affine=affine, memory_efficient=memory_efficient
+    )
     x, arguments = random((2, 5, 4, 6), device), [(4, 6), *module.parameters(), 1e-5]
     name = ("rms_{}" if cls is FusedRMSNorm else "{}") + ("_affine" if affine else "")
     y, *statistics = getattr(raw, name.format("forward"))(x, *arguments)
-    assert_close(statistics[0], x.mean((2, 3)).flatten() if cls is FusedLayerNorm else (x.square().mean((2, 3)).flatten() + 1e-5).rsqrt())
-    grads = getattr(raw, name.format("backward"))(y.cos(), *statistics, y if memory_efficient else x, *arguments, memory_efficient)
+    assert_close(
+        statistics[0],
+        x.mean((2, 3)).flatten()
+        if cls is FusedLayerNorm
+        else (x.square().mean((2, 3)).flatten() + 1e-5).rsqrt(),
+    )
+    grads = getattr(raw, name.format("backward"))(
+        y.cos(), *statistics, y if memory_efficient else x, *arguments, memory_efficient
+    )
     assert_same_bits([y, *grads] if affine else [y, grads], results(module, module, x))
 
 
@@ -127,7 +154,10 @@ def test_raw_mixed_dtypes(device):
         (lambda m, x: m(x[:, :7]), r"shape \[5, 7\] must end with normalized_shape \[8\]"),
         (lambda m, x: m(x.long()), "the input must be a dense float16"),
         (lambda m, x: m(x, x[:2]), "the residual must have shape"),
-        (lambda m, x: forms.fused_rms_norm_affine(x, m.weight[:7], (8,)), "the weight must have shape"),
+        (
+            lambda m, x: forms.fused_rms_norm_affine(x, m.weight[:7], (8,)),
+            "the weight must have shape",
+        ),
         (lambda m, x: m.to("meta")(x), "the weight is on meta"),
     ],
 )
@@ -162,14 +192,23 @@ def test_a_shared_upstream_gradient_stays_intact(device, cls):
 @each_norm
 @pytest.mark.parametrize("variant", ["plain", "memory_efficient", "residual"])
 def test_higher_and_forward_derivatives(device, cls, variant):
-    module = random_norm(cls, (2, 3), device, torch.float64, memory_efficient=variant == "memory_efficient")
-    inputs = [random((2, 2, 3), device, torch.float64).requires_grad_() for _ in range(1 + (variant == "residual"))]
+    module = random_norm(
+        cls, (2, 3), device, torch.float64, memory_efficient=variant == "memory_efficient"
+    )
+    inputs = [
+        random((2, 2, 3), device, torch.float64).requires_grad_()
+        for _ in range(1 + (variant == "residual"))
+    ]
     names, params = zip(*module.named_parameters(), strict=True)
 
     def function(*tensors):
-        return torch.func.functional_call(module, dict(zip(names, tensors, strict=False)), tensors[len(names) :])
+        return torch.func.functional_call(
+            module, dict(zip(names, tensors, strict=False)), tensors[len(names) :]
+        )
 
-    assert torch.autograd.gradcheck(function, [*params, *inputs], check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradcheck(
+        function, [*params, *inputs], check_forward_ad=True, check_batched_grad=True
+    )
     assert torch.autograd.gradgradcheck(function, [*params, *inputs])
 
 
@@ -220,12 +259,16 @@ def test_opcheck(device, centered, variant):
     x, residual, weight, bias = (random(s, device).requires_grad_() for s in [(5, 8), (5, 8), 8, 8])
     arguments = x, residual if variant == "residual" else None, weight, bias if centered else None
     options = [8], 1e-5, centered, False, variant == "memory_efficient"
-    report = torch.library.opcheck(torch.ops.apex.norm.default, (*arguments, *options, torch.float32))
+    report = torch.library.opcheck(
+        torch.ops.apex.norm.default, (*arguments, *options, torch.float32)
+    )
 
     y, rstd, *rest = (t.detach() for t in torch.ops.apex.norm(*arguments, *options, torch.float32))
     arguments = y, None, x.detach(), rstd, rest[0] if centered else None, weight.detach(), None
     wanted = torch.float32, None, True, False
-    backward_report = torch.library.opcheck(torch.ops.apex.norm_backward.default, (*arguments, *options, *wanted))
+    backward_report = torch.library.opcheck(
+        torch.ops.apex.norm_backward.default, (*arguments, *options, *wanted)
+    )
     assert {*report.values(), *backward_report.values()} == {"SUCCESS"}
 
 

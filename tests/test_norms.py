@@ -3,7 +3,19 @@
 import pytest
 import reference
 import torch
-from support import DTYPES, HALVES, Guarded, assert_agrees, assert_close, assert_same_bits, copy_to, each_dtype, exact, needs_gpu, recordings
+from support import (
+    DTYPES,
+    HALVES,
+    Guarded,
+    assert_agrees,
+    assert_close,
+    assert_same_bits,
+    copy_to,
+    each_dtype,
+    exact,
+    needs_gpu,
+    recordings,
+)
 
 from apex import normalization
 from apex.normalization import FusedLayerNorm, FusedRMSNorm, MixedFusedLayerNorm
@@ -40,12 +52,18 @@ def check(module, x, residual=None, dy=None, operations=32):
     total = exact(x if residual is None else x + residual).requires_grad_()
     twins = {name: exact(p).requires_grad_() for name, p in params.items()}
     expected = [formula(module, total, twins), total][: len(outputs)]
-    dx, *dparams = torch.autograd.grad(expected, [total, *twins.values()], list(map(exact, upstream)))
+    dx, *dparams = torch.autograd.grad(
+        expected, [total, *twins.values()], list(map(exact, upstream))
+    )
     # An fp64 result is only as exact as the maths, which is fp32 unless the input is fp64.
     narrow = torch.float64 not in (t.dtype for t in (*inputs, *outputs))
     # dx is a difference of terms of size rstd * dy, which cancel entirely at the smallest widths.
     rows = total.detach().flatten(-len(module.normalized_shape))
-    spread = rows.var(-1, correction=0) if isinstance(module, torch.nn.LayerNorm) else rows.square().mean(-1)
+    spread = (
+        rows.var(-1, correction=0)
+        if isinstance(module, torch.nn.LayerNorm)
+        else rows.square().mean(-1)
+    )
     dx_scale = 4 * (spread + module.eps).rsqrt().max().item() if rows.numel() else 0
     pairs = zip([*outputs, *grads], [*expected, *[dx] * len(inputs), *dparams], strict=True)
     for i, (actual, wanted) in enumerate(pairs):
@@ -57,7 +75,25 @@ def check(module, x, residual=None, dy=None, operations=32):
 
 
 # Both sides of every change of thread layout: sub-warp, warp, block, cluster, and two launches.
-SHAPES = [(9, 8), (1031, 33), (300, 64), (77, 128), (130, 250), (600, 768), (1200, 1001), (37, 2048), (5, 4096), (290, 4100), (3, 8192), (150, 8200), (41, 16385), (70, 32768), (19, 65537), (2, 131072), (11, 300_001)]
+SHAPES = [
+    (9, 8),
+    (1031, 33),
+    (300, 64),
+    (77, 128),
+    (130, 250),
+    (600, 768),
+    (1200, 1001),
+    (37, 2048),
+    (5, 4096),
+    (290, 4100),
+    (3, 8192),
+    (150, 8200),
+    (41, 16385),
+    (70, 32768),
+    (19, 65537),
+    (2, 131072),
+    (11, 300_001),
+]
 
 
 @each_norm
@@ -77,7 +113,9 @@ def test_the_narrowest_rows(device, cls, shape):
 @pytest.mark.parametrize("case", recordings("norms"), ids=lambda case: case["given"]["class"])
 def test_agrees_with_nvidia(device, case):
     given, got = copy_to(case["given"], device), case["got"]
-    module = getattr(normalization, given["class"])(**given["kwargs"]).to(device, given["weight_dtype"])
+    module = getattr(normalization, given["class"])(**given["kwargs"]).to(
+        device, given["weight_dtype"]
+    )
     module.load_state_dict(given["state_dict"])
     x = given["x"].requires_grad_()
     y = module(x)
@@ -95,8 +133,12 @@ def test_agrees_with_nvidia(device, case):
 @each_dtype("weight_dtype")
 @pytest.mark.parametrize("width", [256, 75])
 def test_any_pair_of_dtypes(device, cls, x_dtype, weight_dtype, width):
-    (y,) = check(random_norm(cls, width, device, weight_dtype), random((19, width), device, x_dtype))
-    follows_weight = cls is MixedFusedLayerNorm or (x_dtype == torch.float32 and weight_dtype in HALVES)
+    (y,) = check(
+        random_norm(cls, width, device, weight_dtype), random((19, width), device, x_dtype)
+    )
+    follows_weight = cls is MixedFusedLayerNorm or (
+        x_dtype == torch.float32 and weight_dtype in HALVES
+    )
     assert y.dtype == (weight_dtype if follows_weight else x_dtype)
 
 
@@ -110,7 +152,9 @@ def test_autocast(device, cls, x_dtype, autocast_dtype):
 
 
 @each_norm
-@pytest.mark.parametrize(("x_dtype", "residual_dtype"), [(a, b) for a in DTYPES for b in DTYPES], ids=str)
+@pytest.mark.parametrize(
+    ("x_dtype", "residual_dtype"), [(a, b) for a in DTYPES for b in DTYPES], ids=str
+)
 @pytest.mark.parametrize("shape", [(300, 64), (700, 1001), (9, 20000), (3, 300_001)], ids=str)
 def test_residual(device, cls, x_dtype, residual_dtype, shape):
     x, residual = random(shape, device, x_dtype), random(shape, device, residual_dtype)
@@ -124,11 +168,18 @@ def test_residual(device, cls, x_dtype, residual_dtype, shape):
 @pytest.mark.parametrize("tracked", ["x", "residual", "weight"])
 def test_only_the_gradients_that_are_needed(device, cls, used, tracked):
     module = random_norm(cls, 40, device).requires_grad_(False)
-    tensors = {"x": random((6, 40), device, torch.bfloat16), "residual": random((6, 40), device), "weight": module.weight}
+    tensors = {
+        "x": random((6, 40), device, torch.bfloat16),
+        "residual": random((6, 40), device),
+        "weight": module.weight,
+    }
     tensors[tracked].requires_grad_()
     module(tensors["x"], tensors["residual"])[used].float().sum().backward()
 
-    twins = {name: exact(t).requires_grad_() for name, t in {**dict(module.named_parameters()), **tensors}.items()}
+    twins = {
+        name: exact(t).requires_grad_()
+        for name, t in {**dict(module.named_parameters()), **tensors}.items()
+    }
     total = twins["x"] + twins["residual"]
     (formula(module, total, twins) * (used == 0) + total * used).sum().backward()
     assert_close(tensors[tracked].grad, twins[tracked].grad, operations=32, scale=6)
@@ -182,7 +233,11 @@ def test_any_layout(device, cls, dtype, width, layout):
 
 @each_norm
 def test_a_gradient_of_stride_zero(device, cls):
-    check(random_norm(cls, 50, device), random((7, 50), device), dy=torch.ones((), device=device).expand(7, 50))
+    check(
+        random_norm(cls, 50, device),
+        random((7, 50), device),
+        dy=torch.ones((), device=device).expand(7, 50),
+    )
 
 
 @each_norm
@@ -224,7 +279,9 @@ def test_constant_rows_give_the_bias(device, width):
 def test_fp16_extremes(device, cls):
     module = random_norm(cls, 768, device, torch.float16, eps=1e-12)
     x = torch.tensor([[0.0], [30000.0]], device=device).half().repeat(1, 768)
-    assert_close(module(x), formula(module, exact(x), {k: exact(p) for k, p in module.named_parameters()}))
+    assert_close(
+        module(x), formula(module, exact(x), {k: exact(p) for k, p in module.named_parameters()})
+    )
 
 
 @each_norm
@@ -249,7 +306,9 @@ def test_the_bias_gradient_is_summed_in_fp32(device):
 @pytest.mark.parametrize("shape", [(3000, 1001), (100, 20000)], ids=str)
 def test_reruns_are_bitwise_equal(device, cls, shape):
     module, x = random_norm(cls, shape[1], device), random(shape, device).requires_grad_()
-    runs = [torch.autograd.grad(module(x).square().sum(), [x, *module.parameters()]) for _ in range(2)]
+    runs = [
+        torch.autograd.grad(module(x).square().sum(), [x, *module.parameters()]) for _ in range(2)
+    ]
     assert_same_bits(*runs)
 
 
@@ -265,8 +324,15 @@ def test_more_than_two_to_the_32_elements(cls):
     y = module(x)
     y.backward(dy)
 
-    twin, twins = exact(x[rows]).requires_grad_(), {k: exact(p).requires_grad_() for k, p in module.named_parameters()}
+    twin, twins = (
+        exact(x[rows]).requires_grad_(),
+        {k: exact(p).requires_grad_() for k, p in module.named_parameters()},
+    )
     expected = formula(module, twin, twins)
     expected.backward(exact(dy[rows]))
-    for actual, wanted in ((y[rows], expected), (x.grad[rows], twin.grad), (module.weight.grad, twins["weight"].grad)):
+    for actual, wanted in (
+        (y[rows], expected),
+        (x.grad[rows], twin.grad),
+        (module.weight.grad, twins["weight"].grad),
+    ):
         assert_close(actual, wanted, operations=32)

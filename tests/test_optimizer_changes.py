@@ -55,7 +55,9 @@ def test_same_address_with_another_size(rig):
     p.data = p.data[:500]
     rig.draw_grads()
     before = snapshot(rig.optimizer)
-    with pytest.raises(RuntimeError, match=r"state '\w+' of param_groups\[0\]\['params'\]\[2\] has shape \[1000\]"):
+    with pytest.raises(
+        RuntimeError, match=r"state '\w+' of param_groups\[0\]\['params'\]\[2\] has shape \[1000\]"
+    ):
         rig.optimizer.step()
     assert_same_bits(snapshot(rig.optimizer), before)
 
@@ -125,12 +127,19 @@ def test_params_are_added_and_removed(rig, device):
 
 def test_a_param_grows_and_takes_its_state_along(rig):
     def pad(value):
-        return torch.nn.functional.pad(value, (0, 24)) if torch.is_tensor(value) and value.dim() else value
+        return (
+            torch.nn.functional.pad(value, (0, 24))
+            if torch.is_tensor(value) and value.dim()
+            else value
+        )
 
     old = rig.params[1]
     new = pad(old)
     rig.twins[new] = pad(rig.twin(old))
-    for optimizer, before, after in ((rig.optimizer, old, new), (rig.reference, rig.twin(old), rig.twin(new))):
+    for optimizer, before, after in (
+        (rig.optimizer, old, new),
+        (rig.reference, rig.twin(old), rig.twin(new)),
+    ):
         optimizer.param_groups[0]["params"][1] = after
         optimizer.state[after] = {k: pad(v) for k, v in optimizer.state.pop(before).items()}
     rig.run(2).check()
@@ -146,8 +155,13 @@ def test_edited_options(rig):
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
 def test_copies_keep_their_options(device, kind, clone):
     model = torch.nn.Linear(20, 30, device=device, dtype=torch.bfloat16)
-    modes = {"Adam": dict(adam_w_mode=False, eps_inside_sqrt=True), "SGD": dict(wd_after_momentum=True)}
-    original = build(kind, model.parameters(), max_grad_norm=0.5, master_weights=False, **modes.get(kind, {}))
+    modes = {
+        "Adam": dict(adam_w_mode=False, eps_inside_sqrt=True),
+        "SGD": dict(wd_after_momentum=True),
+    }
+    original = build(
+        kind, model.parameters(), max_grad_norm=0.5, master_weights=False, **modes.get(kind, {})
+    )
     torch.optim.lr_scheduler.StepLR(original, 1)
     train(original, range(3))
     _, twin = clone((model, original))

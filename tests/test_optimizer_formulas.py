@@ -3,7 +3,19 @@
 import pytest
 import torch
 from rig import KINDS, Rig, build, each_kind, full_weight, random_params, snapshot, train
-from support import DTYPES, HALVES, Guarded, assert_agrees, assert_close, assert_same_bits, copy_to, each_dtype, exact, needs_gpu, recordings
+from support import (
+    DTYPES,
+    HALVES,
+    Guarded,
+    assert_agrees,
+    assert_close,
+    assert_same_bits,
+    copy_to,
+    each_dtype,
+    exact,
+    needs_gpu,
+    recordings,
+)
 
 from apex import optimizers
 
@@ -32,7 +44,11 @@ def test_follows_the_formula(device, dtype, kind, options):
     if kind == "Adagrad":
         # With L2 decay the gradient can cancel, and its rounding is then amplified by 1 / eps.
         options = dict(options, eps=0.5)
-    rig = Rig(kind, device, random_params(device, [5000, (33, 7), 130], dtype), **options).run(5).check()
+    rig = (
+        Rig(kind, device, random_params(device, [5000, (33, 7), 130], dtype), **options)
+        .run(5)
+        .check()
+    )
     if rig.optimizer.max_grad_norm is None:
         assert rig.optimizer.grad_norm is None
     else:
@@ -85,7 +101,11 @@ def test_wider_gradients(device, kind, dtype, grad_dtype):
 
 
 @each_kind
-@pytest.mark.parametrize("shapes", [[7, 0], [0, 7], [0, 0], [1, 7, 65535, 65536, 65537, ()], [3] * 5000], ids=lambda shapes: f"{len(shapes)}x{shapes[0]}")
+@pytest.mark.parametrize(
+    "shapes",
+    [[7, 0], [0, 7], [0, 0], [1, 7, 65535, 65536, 65537, ()], [3] * 5000],
+    ids=lambda shapes: f"{len(shapes)}x{shapes[0]}",
+)
 def test_sizes(device, kind, shapes):
     groups = [{"params": []}, {"params": random_params(device, shapes)}]
     Rig(kind, device, groups, max_grad_norm=3.0).run(2).check()
@@ -94,7 +114,9 @@ def test_sizes(device, kind, shapes):
 @each_kind
 def test_a_group_for_each_tensor(device, kind):
     params = random_params(device, [40] * 300)
-    groups = [{"params": [p], "lr": i / 4096, "weight_decay": i % 3 / 10} for i, p in enumerate(params)]
+    groups = [
+        {"params": [p], "lr": i / 4096, "weight_decay": i % 3 / 10} for i, p in enumerate(params)
+    ]
     Rig(kind, device, groups).run(2).check()
 
 
@@ -103,7 +125,9 @@ def channels_last(tensor):
 
 
 @each_kind
-@pytest.mark.parametrize("param_layout", [torch.clone, channels_last, lambda t: t.mT.contiguous().mT])
+@pytest.mark.parametrize(
+    "param_layout", [torch.clone, channels_last, lambda t: t.mT.contiguous().mT]
+)
 @pytest.mark.parametrize("grad_layout", [torch.clone, channels_last, lambda t: t[:1].expand_as(t)])
 def test_elements_pair_by_index(device, kind, param_layout, grad_layout):
     p = param_layout(torch.randn(8, 4, 3, 3, device=device))
@@ -154,7 +178,9 @@ def test_one_minus_beta_is_formed_exactly(device):
     p.grad = torch.ones_like(p)
     optimizer = optimizers.FusedAdam([p], betas=(0.9, 0.99999))
     optimizer.step()
-    assert_close(optimizer.state[p]["exp_avg_sq"], torch.full((5,), 1e-5, dtype=float), operations=2)
+    assert_close(
+        optimizer.state[p]["exp_avg_sq"], torch.full((5,), 1e-5, dtype=float), operations=2
+    )
 
 
 @pytest.mark.parametrize("zero", ["param", "update"])
@@ -191,7 +217,13 @@ def test_more_than_two_to_the_31_elements(kind):
 
     # Every element stands for size / period others, which scales every norm by the root of that.
     growth = (size / period) ** 0.5
-    rig = Rig(kind, "cpu", [exact(pattern[0])], max_grad_norm=1e6, **(dict(eps=1e-3 / growth) if kind == "NovoGrad" else {}))
+    rig = Rig(
+        kind,
+        "cpu",
+        [exact(pattern[0])],
+        max_grad_norm=1e6,
+        **(dict(eps=1e-3 / growth) if kind == "NovoGrad" else {}),
+    )
     if kind == "NovoGrad":
         rig.reference.options.update(lr=0.05 / growth, weight_decay=0.1 * growth)
     rig.params[0].grad = exact(pattern[1])

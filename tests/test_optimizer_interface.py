@@ -42,7 +42,9 @@ def test_nvidias_signature(name):
 
 def test_torchs_signature():
     assert positional(optimizers.FusedAdamW) == positional(torch.optim.AdamW)
-    ours, theirs = (inspect.signature(c).parameters for c in (optimizers.FusedAdamW, torch.optim.AdamW))
+    ours, theirs = (
+        inspect.signature(c).parameters for c in (optimizers.FusedAdamW, torch.optim.AdamW)
+    )
     assert all(ours[name].default == theirs[name].default for name in theirs)
 
 
@@ -127,8 +129,12 @@ def test_closure_hooks_and_zero_grad(device, kind):
 def test_follows_a_scheduler(device, kind, lr_on):
     rig = Rig(kind, device)
     if lr_on:
-        rig.optimizer.param_groups[0]["lr"] = torch.tensor(0.05, device=device if lr_on == "device" else "cpu")
-    scheduler = torch.optim.lr_scheduler.OneCycleLR(rig.optimizer, 0.1, 8, cycle_momentum=kind != "Adagrad")
+        rig.optimizer.param_groups[0]["lr"] = torch.tensor(
+            0.05, device=device if lr_on == "device" else "cpu"
+        )
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(
+        rig.optimizer, 0.1, 8, cycle_momentum=kind != "Adagrad"
+    )
     for _ in range(5):
         group = rig.optimizer.param_groups[0]
         cycled = {key: group[key] for key in ("betas", "momentum") if key in group}
@@ -175,8 +181,18 @@ def test_a_subclass_can_run_the_kernel_itself(device):
     rig.step_reference()
     moments = [[torch.zeros_like(p) for p in rig.params] for _ in range(2)]
     lists = [[p.grad for p in rig.params], rig.params, *moments]
-    options = group["lr"], *group["betas"], group["eps"], 1, optimizer.adam_w_mode, 1, group["weight_decay"]
-    multi_tensor_applier(optimizer.multi_tensor_adam, optimizer._dummy_overflow_buf, lists, *options)
+    options = (
+        group["lr"],
+        *group["betas"],
+        group["eps"],
+        1,
+        optimizer.adam_w_mode,
+        1,
+        group["weight_decay"],
+    )
+    multi_tensor_applier(
+        optimizer.multi_tensor_adam, optimizer._dummy_overflow_buf, lists, *options
+    )
     for p in rig.params:
         assert_close(p, rig.twin(p))
 
@@ -222,7 +238,9 @@ def capture(optimizer):
 @needs_gpu
 @each_kind
 def test_graph_replay_equals_eager(kind):
-    graphed = build(kind, random_params("cuda", dtype=torch.bfloat16), capturable=True, max_grad_norm=9.0)
+    graphed = build(
+        kind, random_params("cuda", dtype=torch.bfloat16), capturable=True, max_grad_norm=9.0
+    )
     train(graphed, range(1))
     eager = copy.deepcopy(graphed)
     static_grads = [p.grad for p in params_of(graphed)]
@@ -245,7 +263,9 @@ def test_graph_replay_equals_eager(kind):
 
 
 @needs_gpu
-@pytest.mark.parametrize("problem", ["capturable=True", "must be a tensor", "step once before capture"])
+@pytest.mark.parametrize(
+    "problem", ["capturable=True", "must be a tensor", "step once before capture"]
+)
 def test_a_capture_that_would_replay_wrongly_is_refused(problem):
     optimizer = build("Adam", random_params("cuda"), capturable=problem != "capturable=True")
     train(optimizer, range(1))

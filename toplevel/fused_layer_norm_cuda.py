@@ -13,13 +13,34 @@ from apex import _C
 Shape = Sequence[int]
 
 
-def _forward(x: Tensor, shape: Shape, weight: Tensor | None, bias: Tensor | None, eps: float, centered: bool, like: Tensor) -> list[Tensor]:
+def _forward(
+    x: Tensor,
+    shape: Shape,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    centered: bool,
+    like: Tensor,
+) -> list[Tensor]:
     with torch.no_grad():
-        y, invvar, *mean = _C.norm(x, None, weight, bias, shape, eps, centered, False, False, like.dtype)
+        y, invvar, *mean = _C.norm(
+            x, None, weight, bias, shape, eps, centered, False, False, like.dtype
+        )
     return [y, *mean, invvar]
 
 
-def _backward(dy: Tensor, mean: Tensor | None, invvar: Tensor, xy: Tensor, shape: Shape, weight: Tensor | None, bias: Tensor | None, eps: float, memory_efficient: bool, centered: bool) -> list[Tensor]:
+def _backward(
+    dy: Tensor,
+    mean: Tensor | None,
+    invvar: Tensor,
+    xy: Tensor,
+    shape: Shape,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    memory_efficient: bool,
+    centered: bool,
+) -> list[Tensor]:
     operands = dy, None, xy, invvar, mean, weight, bias
     wanted = xy.dtype, None, weight is not None, bias is not None
     with torch.no_grad():
@@ -30,11 +51,15 @@ def forward(x: Tensor, shape: Shape, eps: float) -> list[Tensor]:
     return _forward(x, shape, None, None, eps, centered=True, like=x)
 
 
-def forward_affine(x: Tensor, shape: Shape, weight: Tensor, bias: Tensor, eps: float) -> list[Tensor]:
+def forward_affine(
+    x: Tensor, shape: Shape, weight: Tensor, bias: Tensor, eps: float
+) -> list[Tensor]:
     return _forward(x, shape, weight, bias, eps, centered=True, like=x)
 
 
-def forward_affine_mixed_dtypes(x: Tensor, shape: Shape, weight: Tensor, bias: Tensor, eps: float) -> list[Tensor]:
+def forward_affine_mixed_dtypes(
+    x: Tensor, shape: Shape, weight: Tensor, bias: Tensor, eps: float
+) -> list[Tensor]:
     return _forward(x, shape, weight, bias, eps, centered=True, like=weight)
 
 
@@ -46,21 +71,51 @@ def rms_forward_affine(x: Tensor, shape: Shape, weight: Tensor, eps: float) -> l
     return _forward(x, shape, weight, None, eps, centered=False, like=x)
 
 
-def rms_forward_affine_mixed_dtypes(x: Tensor, shape: Shape, weight: Tensor, eps: float) -> list[Tensor]:
+def rms_forward_affine_mixed_dtypes(
+    x: Tensor, shape: Shape, weight: Tensor, eps: float
+) -> list[Tensor]:
     return _forward(x, shape, weight, None, eps, centered=False, like=weight)
 
 
-def backward(dy: Tensor, mean: Tensor | None, invvar: Tensor, xy: Tensor, shape: Shape, eps: float, memory_efficient: bool = False) -> Tensor:
+def backward(
+    dy: Tensor,
+    mean: Tensor | None,
+    invvar: Tensor,
+    xy: Tensor,
+    shape: Shape,
+    eps: float,
+    memory_efficient: bool = False,
+) -> Tensor:
     return _backward(dy, mean, invvar, xy, shape, None, None, eps, memory_efficient, True)[0]
 
 
-def backward_affine(dy: Tensor, mean: Tensor | None, invvar: Tensor, xy: Tensor, shape: Shape, weight: Tensor, bias: Tensor, eps: float, memory_efficient: bool = False) -> list[Tensor]:
+def backward_affine(
+    dy: Tensor,
+    mean: Tensor | None,
+    invvar: Tensor,
+    xy: Tensor,
+    shape: Shape,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    memory_efficient: bool = False,
+) -> list[Tensor]:
     return _backward(dy, mean, invvar, xy, shape, weight, bias, eps, memory_efficient, True)
 
 
-def rms_backward(dy: Tensor, invvar: Tensor, xy: Tensor, shape: Shape, eps: float, memory_efficient: bool = False) -> Tensor:
+def rms_backward(
+    dy: Tensor, invvar: Tensor, xy: Tensor, shape: Shape, eps: float, memory_efficient: bool = False
+) -> Tensor:
     return _backward(dy, None, invvar, xy, shape, None, None, eps, memory_efficient, False)[0]
 
 
-def rms_backward_affine(dy: Tensor, invvar: Tensor, xy: Tensor, shape: Shape, weight: Tensor, eps: float, memory_efficient: bool = False) -> list[Tensor]:
+def rms_backward_affine(
+    dy: Tensor,
+    invvar: Tensor,
+    xy: Tensor,
+    shape: Shape,
+    weight: Tensor,
+    eps: float,
+    memory_efficient: bool = False,
+) -> list[Tensor]:
     return _backward(dy, None, invvar, xy, shape, weight, None, eps, memory_efficient, False)

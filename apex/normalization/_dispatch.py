@@ -51,9 +51,13 @@ def normalize(
     if eps is None:
         eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
     if _needs_standard_operators():
-        return _decomposed(input, residual, weight, bias, shape, eps, centered, zero_centered, dtype)
+        return _decomposed(
+            input, residual, weight, bias, shape, eps, centered, zero_centered, dtype
+        )
     op = torch.ops.apex.norm.default if torch.compiler.is_compiling() else _C.norm
-    return op(input, residual, weight, bias, shape, eps, centered, zero_centered, memory_efficient, dtype)
+    return op(
+        input, residual, weight, bias, shape, eps, centered, zero_centered, memory_efficient, dtype
+    )
 
 
 def _output_dtype(input: Tensor, weight: Tensor | None, mixed: bool, autocast: bool) -> torch.dtype:
@@ -68,10 +72,16 @@ def _output_dtype(input: Tensor, weight: Tensor | None, mixed: bool, autocast: b
     return dtype
 
 
+# Traced into, torch 2.11's is_exporting() would be true under torch.compile too.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
 def _needs_standard_operators() -> bool:
     """Exported graphs must run without us, and torch.func cannot see into a C++ autograd node."""
     return (
-        torch.compiler._is_exporting_flag  # in torch 2.11, is_exporting() is true under compile too
+        _is_exporting()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or torch._C._get_tracing_state() is not None

@@ -12,31 +12,69 @@ from torch import Tensor
 from apex.normalization._dispatch import Shape, normalize
 
 
-def fused_layer_norm(input: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False) -> Tensor:
+def fused_layer_norm(
+    input: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False
+) -> Tensor:
     return normalize(input, None, None, normalized_shape, eps, memory_efficient, centered=True)[0]
 
 
-def fused_layer_norm_affine(input: Tensor, weight: Tensor | None, bias: Tensor | None, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False) -> Tensor:
+def fused_layer_norm_affine(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    normalized_shape: Shape,
+    eps: float = 1e-6,
+    memory_efficient: bool = False,
+) -> Tensor:
     return normalize(input, weight, bias, normalized_shape, eps, memory_efficient, centered=True)[0]
 
 
-def mixed_dtype_fused_layer_norm_affine(input: Tensor, weight: Tensor, bias: Tensor | None, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False) -> Tensor:
-    return normalize(input, weight, bias, normalized_shape, eps, memory_efficient, centered=True, mixed=True)[0]
+def mixed_dtype_fused_layer_norm_affine(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    normalized_shape: Shape,
+    eps: float = 1e-6,
+    memory_efficient: bool = False,
+) -> Tensor:
+    return normalize(
+        input, weight, bias, normalized_shape, eps, memory_efficient, centered=True, mixed=True
+    )[0]
 
 
-def fused_rms_norm(input: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False) -> Tensor:
+def fused_rms_norm(
+    input: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False
+) -> Tensor:
     return fused_rms_norm_affine(input, None, normalized_shape, eps, memory_efficient)
 
 
-def fused_rms_norm_affine(input: Tensor, weight: Tensor | None, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False) -> Tensor:
-    return normalize(input, weight, None, normalized_shape, eps, memory_efficient, centered=False)[0]
+def fused_rms_norm_affine(
+    input: Tensor,
+    weight: Tensor | None,
+    normalized_shape: Shape,
+    eps: float = 1e-6,
+    memory_efficient: bool = False,
+) -> Tensor:
+    return normalize(input, weight, None, normalized_shape, eps, memory_efficient, centered=False)[
+        0
+    ]
 
 
-def mixed_dtype_fused_rms_norm_affine(input: Tensor, weight: Tensor, normalized_shape: Shape, eps: float = 1e-6, memory_efficient: bool = False) -> Tensor:
-    return normalize(input, weight, None, normalized_shape, eps, memory_efficient, centered=False, mixed=True)[0]
+def mixed_dtype_fused_rms_norm_affine(
+    input: Tensor,
+    weight: Tensor,
+    normalized_shape: Shape,
+    eps: float = 1e-6,
+    memory_efficient: bool = False,
+) -> Tensor:
+    return normalize(
+        input, weight, None, normalized_shape, eps, memory_efficient, centered=False, mixed=True
+    )[0]
 
 
-def manual_rms_norm(input: Tensor, normalized_shape: Shape, weight: Tensor | None, eps: float) -> Tensor:
+def manual_rms_norm(
+    input: Tensor, normalized_shape: Shape, weight: Tensor | None, eps: float
+) -> Tensor:
     """RMSNorm in standard operators, rounded to a 16-bit weight's dtype before it is scaled."""
     values = input.to(torch.promote_types(input.dtype, torch.float32))
     normalized = torch.nn.functional.rms_norm(values, list(normalized_shape), eps=eps)
@@ -64,7 +102,14 @@ class FusedLayerNormFunction(NormFunction):
     _centered = True
 
     @classmethod
-    def forward(cls, ctx: Any, input: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False) -> Tensor:
+    def forward(
+        cls,
+        ctx: Any,
+        input: Tensor,
+        normalized_shape: Shape,
+        eps: float,
+        memory_efficient: bool = False,
+    ) -> Tensor:
         return cls._run(input, None, None, normalized_shape, eps, memory_efficient)
 
 
@@ -76,7 +121,16 @@ class FusedLayerNormAffineFunction(NormFunction):
     _centered = True
 
     @classmethod
-    def forward(cls, ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, normalized_shape: Shape, eps: float, memory_efficient: bool = False) -> Tensor:
+    def forward(
+        cls,
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        normalized_shape: Shape,
+        eps: float,
+        memory_efficient: bool = False,
+    ) -> Tensor:
         return cls._run(input, weight, bias, normalized_shape, eps, memory_efficient)
 
 
@@ -88,7 +142,15 @@ class FusedRMSNormAffineFunction(NormFunction):
     _centered = False
 
     @classmethod
-    def forward(cls, ctx: Any, input: Tensor, weight: Tensor, normalized_shape: Shape, eps: float, memory_efficient: bool = False) -> Tensor:
+    def forward(
+        cls,
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor,
+        normalized_shape: Shape,
+        eps: float,
+        memory_efficient: bool = False,
+    ) -> Tensor:
         return cls._run(input, weight, None, normalized_shape, eps, memory_efficient)
 
 

@@ -63,7 +63,7 @@ class _FusedNorm(nn.Module):
     @overload
     def forward(self, input: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]: ...
     def forward(self: Any, input: Tensor, residual: Tensor | None = None) -> Any:
-        """Returns ``norm(input)``, or ``(norm(input + residual), input + residual)`` in one pass."""
+        """Returns ``norm(input)``, or ``(norm(input + residual), input + residual)``."""
         results = normalize(
             input,
             self.weight,

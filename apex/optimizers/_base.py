@@ -11,7 +11,9 @@ from apex.optimizers import _checkpoint
 from apex.optimizers._state import Group, State, StateLayout
 
 Loss = TypeVar("Loss")
-StepKernel = Callable[[Optimizer, Tensor | None, Tensor | None], tuple[Tensor | None, Tensor | None]]
+StepKernel = Callable[
+    [Optimizer, Tensor | None, Tensor | None], tuple[Tensor | None, Tensor | None]
+]
 
 
 def _check_options(group: Group) -> None:
@@ -76,7 +78,7 @@ class FusedOptimizer(Optimizer):
         self._fused_step(getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
         return loss
 
-    @torch._disable_dynamo
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _fused_step(self, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
         self.grad_norm, self._skipped = type(self)._kernel(self, grad_scale, found_inf)
 
@@ -129,7 +131,9 @@ class FusedOptimizer(Optimizer):
 
         # As hooks, so that a user's own pre-hooks come first and post-hooks last.
         with (
-            self.register_load_state_dict_pre_hook(lambda _, saved: _checkpoint.convert(self, saved)),
+            self.register_load_state_dict_pre_hook(
+                lambda _, saved: _checkpoint.convert(self, saved)
+            ),
             self.register_load_state_dict_post_hook(adopt_scalars, prepend=True),
         ):
             super().load_state_dict(state_dict)

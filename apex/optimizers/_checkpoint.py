@@ -96,7 +96,9 @@ def _convert_state(
         return torch.empty_like(param, dtype=dtype).copy_(saved[key])
 
     state = {
-        key: copy(key, math_dtype(param)) if key in layout.moments else _copy_to(value, param.device)
+        key: copy(key, math_dtype(param))
+        if key in layout.moments
+        else _copy_to(value, param.device)
         for key, value in saved.items()
         if key not in _MASTER_KEYS and value is not None
     }
@@ -128,7 +130,7 @@ def _remainder_of(master: Tensor, weight: Tensor) -> Tensor:
 def keep_addresses(
     optimizer: FusedOptimizer, old_groups: list[Group], old_state: dict[Tensor, State]
 ) -> None:
-    """Moves the loaded values into the tensors from before, which a CUDA graph may have captured."""
+    """Moves the loaded values into the old tensors, which a CUDA graph may have captured."""
     claimed: dict[int, float] = {}
     for old, new in zip(old_groups, optimizer.param_groups, strict=True):
         for key in ("lr", "step"):

@@ -15,7 +15,10 @@ class _Adam(FusedOptimizer):
     _layout = StateLayout(
         ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"), enabled_by={"max_exp_avg_sq": "amsgrad"}
     )
-    _modes: ClassVar = {"decoupled_weight_decay": "adam_w_mode", "eps_inside_sqrt": "eps_inside_sqrt"}
+    _modes: ClassVar = {
+        "decoupled_weight_decay": "adam_w_mode",
+        "eps_inside_sqrt": "eps_inside_sqrt",
+    }
 
     adam_w_mode = 1
     eps_inside_sqrt = False
@@ -92,6 +95,11 @@ class FusedAdamW(_Adam):
         if differentiable:
             raise ValueError("FusedAdamW cannot be differentiable: use torch.optim.AdamW")
         defaults = dict(
-            lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad, maximize=maximize
+            lr=lr,
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            maximize=maximize,
         )
         super().__init__(params, defaults, max_grad_norm, master_weights, capturable)

@@ -2,7 +2,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT, required  # type: ignore[attr-defined]
+from torch.optim.optimizer import ParamsT, required
 
 from apex import _C
 from apex.optimizers._base import FusedOptimizer
@@ -42,7 +42,11 @@ class FusedSGD(FusedOptimizer):
         capturable: bool = False,
     ) -> None:
         defaults = dict(
-            lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov
+            lr=lr,
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=weight_decay,
+            nesterov=nesterov,
         )
         super().__init__(params, defaults, max_grad_norm, master_weights, capturable)
         self.wd_after_momentum = wd_after_momentum

@@ -26,7 +26,9 @@ void scale(handle, const Tensor& flag, handle tensor_lists, handle factor) {
 
 void axpby(handle, const Tensor& flag, handle tensor_lists, double a, double b, int checked) {
   TensorLists lists(tensor_lists, flag, 3);
-  const multi_tensor::Axpby op{{}, a, b,
+  const multi_tensor::Axpby op{{},
+                               a,
+                               b,
                                checked == -1 || checked == 0 ? lists.flag() : nullptr,
                                checked == -1 || checked == 1 ? lists.flag() : nullptr};
   const auto rows = lists.rows(std::array{0, 1, 2}, 0b100);
@@ -53,12 +55,14 @@ Norms l2norm(handle, const Tensor& flag, handle tensor_lists, bool per_tensor) {
   return measure_first_list(lists, 1.0, per_tensor);
 }
 
-Norms unscale_l2norm(handle, const Tensor& flag, handle tensor_lists, handle inv_scale, bool per_tensor) {
+Norms unscale_l2norm(handle, const Tensor& flag, handle tensor_lists, handle inv_scale,
+                     bool per_tensor) {
   TensorLists lists(tensor_lists, flag, 1);
   return measure_first_list(lists, as_scalar(lists, inv_scale, "inv_scale"), per_tensor);
 }
 
-Norms l2norm_scale(handle, const Tensor& flag, handle tensor_lists, handle factor, bool per_tensor) {
+Norms l2norm_scale(handle, const Tensor& flag, handle tensor_lists, handle factor,
+                   bool per_tensor) {
   TensorLists lists(tensor_lists, flag, 2);
   const auto scale_lists = scaler(lists, 0, 1, {{}, as_scalar(lists, factor, "scale")});
   Norms norms = measure_first_list(lists, 1.0, per_tensor);
@@ -68,7 +72,8 @@ Norms l2norm_scale(handle, const Tensor& flag, handle tensor_lists, handle facto
 
 // `sources` names the lists of the gradients, weights, rounded copies and moments.
 template <class R>
-optim::Batch<R> make_batch(TensorLists& lists, const std::array<int, optim::kFirstMoment + R::kMoments>& sources,
+optim::Batch<R> make_batch(TensorLists& lists,
+                           const std::array<int, optim::kFirstMoment + R::kMoments>& sources,
                            handle lr, const Scalar& count, const typename R::Options& options) {
   optim::Batch<R> batch;
   batch.groups.push_back({as_scalar(lists, lr, "lr"), count, options});
@@ -89,8 +94,9 @@ auto stepper(const optim::Batch<R>& batch, const optim::Gradients& how) {
 void adam(handle, const Tensor& flag, handle tensor_lists, handle lr, double beta1, double beta2,
           double eps, handle step, bool decoupled, bool bias_correction, double weight_decay) {
   TensorLists lists(tensor_lists, flag, 4);
-  const auto batch = make_batch<optim::Adam>(lists, {0, 1, kNoList, 2, 3, kNoList}, lr, as_scalar(lists, step, "step"),
-                                             {beta1, beta2, eps, weight_decay, decoupled, bias_correction});
+  const auto batch = make_batch<optim::Adam>(
+      lists, {0, 1, kNoList, 2, 3, kNoList}, lr, as_scalar(lists, step, "step"),
+      {beta1, beta2, eps, weight_decay, decoupled, bias_correction});
   lists.write(stepper(batch, {}));
 }
 
@@ -99,9 +105,10 @@ void adam_capturable(handle, const Tensor& flag, handle tensor_lists, handle lr,
                      double beta2, double eps, handle step, bool decoupled, bool bias_correction,
                      double weight_decay, handle inv_scale) {
   TensorLists lists(tensor_lists, flag, kMaster ? 5 : 4);
-  const auto batch = make_batch<optim::Adam>(
-      lists, {0, kMaster ? 4 : 1, kMaster ? 1 : kNoList, 2, 3, kNoList}, lr, as_scalar(lists, step, "step"),
-      {beta1, beta2, eps, weight_decay, decoupled, bias_correction});
+  const auto batch =
+      make_batch<optim::Adam>(lists, {0, kMaster ? 4 : 1, kMaster ? 1 : kNoList, 2, 3, kNoList}, lr,
+                              as_scalar(lists, step, "step"),
+                              {beta1, beta2, eps, weight_decay, decoupled, bias_correction});
   const optim::Gradients gradients{.unscale = as_scalar(lists, inv_scale, "inv_scale"),
                                    .skip = Scalar(lists.flag())};
   const auto unscale = scaler(lists, 0, 0, {{}, gradients.unscale, nullptr, gradients.skip});
@@ -114,7 +121,8 @@ void adam_capturable(handle, const Tensor& flag, handle tensor_lists, handle lr,
 void adagrad(handle, const Tensor& flag, handle tensor_lists, handle lr, double eps, bool decoupled,
              double weight_decay) {
   TensorLists lists(tensor_lists, flag, 3);
-  const auto batch = make_batch<optim::Adagrad>(lists, {0, 1, kNoList, 2}, lr, {}, {eps, weight_decay, decoupled});
+  const auto batch =
+      make_batch<optim::Adagrad>(lists, {0, 1, kNoList, 2}, lr, {}, {eps, weight_decay, decoupled});
   lists.write(stepper(batch, {}));
 }
 
@@ -122,11 +130,14 @@ void sgd(handle, const Tensor& flag, handle tensor_lists, double weight_decay, d
          double dampening, handle lr, bool nesterov, bool first_run, bool decay_after_momentum,
          handle factor) {
   TensorLists lists(tensor_lists, flag, 3, 4);
-  const optim::Sgd::Options options{momentum, dampening, weight_decay, nesterov, decay_after_momentum};
+  const optim::Sgd::Options options{momentum, dampening, weight_decay, nesterov,
+                                    decay_after_momentum};
   const auto batch = make_batch<optim::Sgd>(
-      lists, {0, 1, lists.count() == 4 ? 3 : kNoList, optim::Sgd::uses_last_moment(options) ? 2 : kNoList},
+      lists,
+      {0, 1, lists.count() == 4 ? 3 : kNoList, optim::Sgd::uses_last_moment(options) ? 2 : kNoList},
       lr, first_run ? 1 : 2, options);
-  lists.write(stepper(batch, {.unscale = as_scalar(lists, factor, "scale"), .skip = Scalar(lists.flag())}));
+  lists.write(
+      stepper(batch, {.unscale = as_scalar(lists, factor, "scale"), .skip = Scalar(lists.flag())}));
 }
 
 void novograd(handle, const Tensor& flag, handle tensor_lists, const Tensor& norms, handle lr,
@@ -153,7 +164,8 @@ void novograd(handle, const Tensor& flag, handle tensor_lists, const Tensor& nor
 template <class... Scaling>
 void lamb(handle, const Tensor& flag, handle tensor_lists, handle lr, double beta1, double beta2,
           double eps, handle step, bool bias_correction, double weight_decay, bool grad_averaging,
-          bool decoupled, handle grad_norm, handle max_grad_norm, bool use_nvlamb, Scaling... scaling) {
+          bool decoupled, handle grad_norm, handle max_grad_norm, bool use_nvlamb,
+          Scaling... scaling) {
   constexpr bool kMixedPrecision = sizeof...(Scaling) > 0;
   TensorLists lists(tensor_lists, flag, 4, kMixedPrecision ? 5 : 4);
   const auto batch = make_batch<optim::Lamb>(
@@ -171,8 +183,9 @@ void lamb(handle, const Tensor& flag, handle tensor_lists, handle lr, double bet
 }
 
 Tensor update_scale_hysteresis(const Tensor& scale, const Tensor& growth_tracker,
-                               const Tensor& hysteresis_tracker, handle found_inf, double growth_factor,
-                               double backoff_factor, int32_t growth_interval, int32_t hysteresis) {
+                               const Tensor& hysteresis_tracker, handle found_inf,
+                               double growth_factor, double backoff_factor, int32_t growth_interval,
+                               int32_t hysteresis) {
   Work work(scale.device());
   const optim::UpdateLossScale task{work.one<float>(scale, "current_scale"),
                                     work.one<int32_t>(growth_tracker, "growth_tracker"),

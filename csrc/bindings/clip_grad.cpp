@@ -28,7 +28,8 @@ at::Tensor norm_of(GradList& grads, double p) {
     return at::linalg_vector_norm(at::stack(at::_foreach_norm(tensors, p, type)), p);
   }
   at::Tensor norm = grads.empty({}, type);
-  const multi_tensor::NormOutputs outputs{.total = norm.mutable_data_ptr(), .total_dtype = to_dtype(type)};
+  const multi_tensor::NormOutputs outputs{.total = norm.mutable_data_ptr(),
+                                          .total_dtype = to_dtype(type)};
   grads.run([&](const auto& backend) {
     p == 2 ? measure<multi_tensor::L2Norm>(backend, grads.rows, 1.0, outputs)
            : measure<multi_tensor::MaxNorm>(backend, grads.rows, 1.0, outputs);
@@ -36,7 +37,8 @@ at::Tensor norm_of(GradList& grads, double p) {
   return norm;
 }
 
-at::Tensor clip_grad_norm(py::handle parameters, py::handle max_norm, double p, bool error_if_nonfinite) {
+at::Tensor clip_grad_norm(py::handle parameters, py::handle max_norm, double p,
+                          bool error_if_nonfinite) {
   const Items params(parameters, "parameters must be a tensor or an iterable of tensors");
   PerDevice<GradList> lists;
   for (int64_t i = 0; i < params.size(); ++i) {
@@ -62,7 +64,8 @@ at::Tensor clip_grad_norm(py::handle parameters, py::handle max_norm, double p, 
               "-norm is non-finite, so they cannot be clipped");
 
   for (GradList& grads : lists) {
-    const multi_tensor::Clip op{{}, grads.scalar(total, "the norm"), as_scalar(grads, max_norm, "max_norm")};
+    const multi_tensor::Clip op{
+        {}, grads.scalar(total, "the norm"), as_scalar(grads, max_norm, "max_norm")};
     drop_repeats(grads.rows);
     grads.write([&](const auto& backend) { apply(backend, op, grads.rows); });
   }

@@ -24,15 +24,24 @@ struct Saved {
   void store(AutogradContext& context) const {
     context.save_for_backward({values, rstd, mean, weight, bias});
     context.saved_data["options"] = c10::ivalue::Tuple::create(
-        {shape, eps, centered, zero_centered, from_output, x_type, residual_type});
+        {at::IntArrayRef(shape), eps, centered, zero_centered, from_output, x_type, residual_type});
   }
 
   static Saved load(AutogradContext& context) {
     const variable_list tensors = context.get_saved_variables();
     const auto options = context.saved_data["options"].toTupleRef().elements().asArrayRef();
-    return {tensors[0], tensors[1], tensors[2], tensors[3], tensors[4],
-            options[0].toIntVector(), options[1].toDouble(), options[2].toBool(), options[3].toBool(),
-            options[4].toBool(), options[5].toScalarType(), options[6].toOptional<ScalarType>()};
+    return {tensors[0],
+            tensors[1],
+            tensors[2],
+            tensors[3],
+            tensors[4],
+            options[0].toDimVector(),
+            options[1].toDouble(),
+            options[2].toBool(),
+            options[3].toBool(),
+            options[4].toBool(),
+            options[5].toScalarType(),
+            options[6].toOptional<ScalarType>()};
   }
 
   Tensor values;  // what was normalised, or y if from_output
@@ -40,7 +49,7 @@ struct Saved {
   Tensor mean;
   Tensor weight;
   Tensor bias;
-  std::vector<int64_t> shape;
+  at::DimVector shape;
   double eps;
   bool centered;
   bool zero_centered;
@@ -61,9 +70,9 @@ PerInput<Tensor> fused_gradients(const Saved& saved, const Tensor& dy, const Ten
                                  const PerInput<bool>& needs) {
   const bool shares_dx = needs.x && saved.residual_type == saved.x_type;
   const auto results = norm_backward_op().call(
-      dy, if_defined(dsum), saved.values, saved.rstd, if_defined(saved.mean), if_defined(saved.weight),
-      if_defined(saved.bias), saved.shape, saved.eps, saved.centered, saved.zero_centered,
-      saved.from_output, needs.x ? std::optional(saved.x_type) : std::nullopt,
+      dy, if_defined(dsum), saved.values, saved.rstd, if_defined(saved.mean),
+      if_defined(saved.weight), if_defined(saved.bias), saved.shape, saved.eps, saved.centered,
+      saved.zero_centered, saved.from_output, needs.x ? std::optional(saved.x_type) : std::nullopt,
       needs.residual && !shares_dx ? saved.residual_type : std::nullopt, needs.weight, needs.bias);
   auto next = results.begin();
   PerInput<Tensor> gradients;
@@ -74,8 +83,8 @@ PerInput<Tensor> fused_gradients(const Saved& saved, const Tensor& dy, const Ten
   return gradients;
 }
 
-// The same in plain operators, for higher derivatives. rstd is a differentiable output, which is
-// how these reach the input when only y was kept. Autograd casts the results.
+// The same in plain operators, for higher derivatives. Where only y was kept, those reach the input
+// through y and rstd. Autograd casts the results.
 PerInput<Tensor> differentiable_gradients(const Saved& saved, const Tensor& dy, const Tensor& dsum,
                                           const Tensor& drstd, const PerInput<bool>& needs) {
   const ScalarType math = saved.rstd.scalar_type();
@@ -85,18 +94,24 @@ PerInput<Tensor> differentiable_gradients(const Saved& saved, const Tensor& dy, 
     row_sizes[dim] = 1;
     dims.push_back(static_cast<int64_t>(dim));
   }
-  const auto row_mean = [&](const Tensor& tensor) { return tensor.mean(at::IntArrayRef(dims), true); };
-  const Tensor rstd = saved.rstd.reshape_symint(row_sizes);
-  const Tensor scale = saved.weight.defined() ? saved.weight.to(math).add(saved.zero_centered ? 1 : 0) : Tensor();
+  const auto row_mean = [&](const Tensor& tensor) {
+    return tensor.mean(at::IntArrayRef(dims), true);
+  };
+  Tensor rstd = saved.rstd.reshape_symint(row_sizes);
+  const Tensor scale =
+      saved.weight.defined() ? saved.weight.to(math).add(saved.zero_centered ? 1 : 0) : Tensor();
 
   Tensor normalized = saved.values.to(math);
   if (!saved.from_output) {
-    normalized = (saved.centered ? normalized.sub(row_mean(normalized)) : normalized).mul(rstd);
+    if (saved.centered) normalized = normalized.sub(row_mean(normalized));
+    rstd = row_mean(normalized.square()).add(saved.eps).rsqrt();
+    normalized = normalized.mul(rstd);
   } else {
     const double least = std::max<double>(saved.eps, std::numeric_limits<float>::min());
     if (saved.bias.defined()) normalized = normalized.sub(saved.bias);
     if (scale.defined()) {
-      normalized = normalized.div(at::where(scale.lt(0), scale.clamp_max(-least), scale.clamp_min(least)));
+      normalized =
+          normalized.div(at::where(scale.lt(0), scale.clamp_max(-least), scale.clamp_min(least)));
     }
   }
 
@@ -104,7 +119,8 @@ PerInput<Tensor> differentiable_gradients(const Saved& saved, const Tensor& dy, 
   const Tensor h = scale.defined() ? upstream.mul(scale) : upstream;
   Tensor slope = row_mean(h.mul(normalized));
   if (drstd.defined()) {
-    slope = slope.add(drstd.reshape_symint(row_sizes).mul(rstd).div(c10::multiply_integers(saved.shape)));
+    slope = slope.add(
+        drstd.reshape_symint(row_sizes).mul(rstd).div(c10::multiply_integers(saved.shape)));
   }
   Tensor dx = (saved.centered ? h.sub(row_mean(h)) : h).sub(normalized.mul(slope)).mul(rstd);
   if (dsum.defined()) dx = dx.add(dsum);
@@ -113,30 +129,24 @@ PerInput<Tensor> differentiable_gradients(const Saved& saved, const Tensor& dy, 
           needs.bias ? upstream.sum_to_size(saved.shape) : Tensor()};
 }
 
+// Every output costs autograd time, so only y and one more pass through it: the sum beside a
+// residual, or rstd with memory_efficient. The operator's full `results` go out by the side.
 struct Norm : torch::autograd::Function<Norm> {
-  static variable_list forward(AutogradContext* context, const Tensor& x, const OptionalTensor& residual,
-                               const OptionalTensor& weight, const OptionalTensor& bias, at::IntArrayRef shape,
-                               double eps, bool centered, bool zero_centered, bool memory_efficient,
-                               ScalarType output_type) {
+  static variable_list forward(AutogradContext* context, const Tensor& x,
+                               const OptionalTensor& residual, const OptionalTensor& weight,
+                               const OptionalTensor& bias, Saved* saved, ScalarType output_type,
+                               variable_list* results) {
     const at::AutoDispatchBelowADInplaceOrView guard;
-    variable_list results = norm_op().call(x, residual, weight, bias, shape, eps, centered, zero_centered,
-                                           memory_efficient, output_type);
-    Saved{.values = memory_efficient ? results[0] : residual ? results.back() : x,
-          .rstd = results[1],
-          .mean = centered && !memory_efficient ? results[2] : Tensor(),
-          .weight = weight.value_or(Tensor()),
-          .bias = bias.value_or(Tensor()),
-          .shape = shape.vec(),
-          .eps = eps,
-          .centered = centered,
-          .zero_centered = zero_centered,
-          .from_output = memory_efficient,
-          .x_type = x.scalar_type(),
-          .residual_type = residual ? std::optional(residual->scalar_type()) : std::nullopt}
-        .store(*context);
-    if (centered) context->mark_non_differentiable({results[2]});
+    *results = norm_op().call(x, residual, weight, bias, saved->shape, saved->eps, saved->centered,
+                              saved->zero_centered, saved->from_output, output_type);
+    const Tensor& y = results->front();
+    saved->values = saved->from_output ? y : residual ? results->back() : x;
+    saved->rstd = (*results)[1];
+    if (saved->centered && !saved->from_output) saved->mean = (*results)[2];
+    saved->store(*context);
     context->set_materialize_grads(false);
-    return results;
+    if (residual) return {y, results->back()};
+    return saved->from_output ? variable_list{y, saved->rstd} : variable_list{y};
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& incoming) {
@@ -149,25 +159,47 @@ struct Norm : torch::autograd::Function<Norm> {
 
     const Tensor dy = incoming[0].defined() ? incoming[0] : at::zeros_like(saved.values);
     const Tensor dsum = saved.residual_type ? incoming.back() : Tensor();
-    const Tensor& drstd = incoming[1];
-    constexpr c10::DispatchKeySet kBatched{c10::DispatchKey::Batched, c10::DispatchKey::FuncTorchBatched};
-    const bool plain = at::GradMode::is_enabled() || drstd.defined() || dy.key_set().has_any(kBatched) ||
+    const Tensor drstd = saved.from_output ? incoming[1] : Tensor();
+    constexpr c10::DispatchKeySet kBatched{c10::DispatchKey::Batched,
+                                           c10::DispatchKey::FuncTorchBatched};
+    const bool plain = at::GradMode::is_enabled() || drstd.defined() ||
+                       dy.key_set().has_any(kBatched) ||
                        (dsum.defined() && dsum.key_set().has_any(kBatched));
-    auto [dx, dresidual, dweight, dbias] = plain ? differentiable_gradients(saved, dy, dsum, drstd, needs)
-                                                 : fused_gradients(saved, dy, dsum, needs);
-    return {std::move(dx), std::move(dresidual), std::move(dweight), std::move(dbias), {}, {}, {}, {}, {}, {}};
+    auto [dx, dresidual, dweight, dbias] =
+        plain ? differentiable_gradients(saved, dy, dsum, drstd, needs)
+              : fused_gradients(saved, dy, dsum, needs);
+    return {std::move(dx), std::move(dresidual), std::move(dweight), std::move(dbias), {}, {}, {}};
   }
 };
 
-variable_list norm_with_autograd(const Tensor& x, const OptionalTensor& residual, const OptionalTensor& weight,
-                                 const OptionalTensor& bias, at::IntArrayRef shape, double eps, bool centered,
-                                 bool zero_centered, bool memory_efficient, ScalarType output_type) {
-  const auto tracked = [](const OptionalTensor& tensor) { return tensor && tensor->requires_grad(); };
-  if (at::GradMode::is_enabled() && (x.requires_grad() || tracked(residual) || tracked(weight) || tracked(bias))) {
-    return Norm::apply(x, residual, weight, bias, shape, eps, centered, zero_centered, memory_efficient, output_type);
+variable_list norm_with_autograd(const Tensor& x, const OptionalTensor& residual,
+                                 const OptionalTensor& weight, const OptionalTensor& bias,
+                                 at::IntArrayRef shape, double eps, bool centered,
+                                 bool zero_centered, bool memory_efficient,
+                                 ScalarType output_type) {
+  const auto tracked = [](const OptionalTensor& tensor) {
+    return tensor && tensor->requires_grad();
+  };
+  if (at::GradMode::is_enabled() &&
+      (x.requires_grad() || tracked(residual) || tracked(weight) || tracked(bias))) {
+    Saved saved{.weight = weight.value_or(Tensor()),
+                .bias = bias.value_or(Tensor()),
+                .shape = at::DimVector(shape),
+                .eps = eps,
+                .centered = centered,
+                .zero_centered = zero_centered,
+                .from_output = memory_efficient,
+                .x_type = x.scalar_type(),
+                .residual_type = residual ? std::optional(residual->scalar_type()) : std::nullopt};
+    variable_list results;
+    variable_list outputs = Norm::apply(x, residual, weight, bias, &saved, output_type, &results);
+    results.front() = std::move(outputs[0]);
+    if (outputs.size() > 1) (residual ? results.back() : results[1]) = std::move(outputs[1]);
+    return results;
   }
   const at::AutoDispatchBelowADInplaceOrView guard;
-  return norm_op().call(x, residual, weight, bias, shape, eps, centered, zero_centered, memory_efficient, output_type);
+  return norm_op().call(x, residual, weight, bias, shape, eps, centered, zero_centered,
+                        memory_efficient, output_type);
 }
 
 }  // namespace

@@ -76,12 +76,15 @@ class Operands : public Executor {
     if (!given(bias)) {
       if (given(weight)) result.weight = vector(*weight, storable(weight->scalar_type()));
     } else if (given(weight) && !zero_centered) {
-      const ScalarType type = storable(c10::promoteTypes(weight->scalar_type(), bias->scalar_type()));
+      const ScalarType type =
+          storable(c10::promoteTypes(weight->scalar_type(), bias->scalar_type()));
       result.weight = vector(*weight, type);
       result.bias = vector(*bias, type);
     } else {
       result.zero_centered = false;
-      result.weight = vector(keep(given(weight) ? weight->to(math_).add(1) : empty(bias->sizes(), math_).fill_(1)), math_);
+      result.weight = vector(
+          keep(given(weight) ? weight->to(math_).add(1) : empty(bias->sizes(), math_).fill_(1)),
+          math_);
       result.bias = vector(*bias, math_);
     }
     return result;
@@ -104,7 +107,8 @@ class Operands : public Executor {
 
   // Has the kernel write `tensor` in the type `as`; finish() converts where that is not its own.
   norm::Matrix output(const Tensor& tensor, ScalarType as) {
-    last_output_ = tensor.scalar_type() == storable(as) ? tensor : empty(tensor.sizes(), storable(as));
+    last_output_ =
+        tensor.scalar_type() == storable(as) ? tensor : empty(tensor.sizes(), storable(as));
     if (!last_output_.is_same(tensor)) repeat_last_output(tensor);
     return {view(last_output_), width_};
   }
@@ -117,7 +121,8 @@ class Operands : public Executor {
 
  private:
   norm::Vector vector(const Tensor& tensor, ScalarType type) {
-    return view(tensor.scalar_type() == type && tensor.is_contiguous() ? tensor : copy(tensor, type));
+    return view(tensor.scalar_type() == type && tensor.is_contiguous() ? tensor
+                                                                       : copy(tensor, type));
   }
 
   static norm::Vector view(const Tensor& tensor) {
@@ -133,7 +138,8 @@ class Operands : public Executor {
   // Nothing unless each row is contiguous and they are evenly spaced.
   [[nodiscard]] std::optional<int64_t> row_stride(const Tensor& tensor) const {
     if (tensor.is_contiguous()) return width_;
-    const auto strides = at::detail::computeStride(tensor.sizes(), tensor.strides(), at::DimVector{rows_, width_});
+    const auto strides =
+        at::detail::computeStride(tensor.sizes(), tensor.strides(), at::DimVector{rows_, width_});
     return strides && (*strides)[1] == 1 ? std::optional((*strides)[0]) : std::nullopt;
   }
 
@@ -145,16 +151,18 @@ class Operands : public Executor {
 };
 
 template <bool kRun>
-std::vector<Tensor> forward(const Tensor& x, const OptionalTensor& residual, const OptionalTensor& weight,
-                            const OptionalTensor& bias, at::IntArrayRef shape, double eps, bool centered,
-                            bool zero_centered, bool memory_efficient, ScalarType output_type) {
+std::vector<Tensor> forward(const Tensor& x, const OptionalTensor& residual,
+                            const OptionalTensor& weight, const OptionalTensor& bias,
+                            at::IntArrayRef shape, double eps, bool centered, bool zero_centered,
+                            bool memory_efficient, ScalarType output_type) {
   const c10::SymInt rows = check_shapes(x, weight, bias, shape);
   check_operand(residual, "the residual", x, x.sym_sizes());
   TORCH_CHECK(to_dtype(output_type) != DType::kAbsent, "a norm cannot return ", output_type);
   TORCH_CHECK_VALUE(!given(residual) || !memory_efficient,
                     "memory_efficient saves nothing beside a residual: the sum is kept anyway");
-  const ScalarType sum_type =
-      given(residual) ? c10::promoteTypes(x.scalar_type(), residual->scalar_type()) : x.scalar_type();
+  const ScalarType sum_type = given(residual)
+                                  ? c10::promoteTypes(x.scalar_type(), residual->scalar_type())
+                                  : x.scalar_type();
   const ScalarType math = math_type(c10::promoteTypes(sum_type, output_type));
 
   std::vector<Tensor> results;
@@ -169,10 +177,11 @@ std::vector<Tensor> forward(const Tensor& x, const OptionalTensor& residual, con
       for (const Tensor& result : results) result.zero_();
       return results;
     }
-    norm::Forward problem{operands.problem(weight, bias, eps, centered, zero_centered),
-                          operands.input(x, x.scalar_type()), operands.input(residual),
-                          given(residual) ? operands.output(results.back(), sum_type) : norm::Matrix{},
-                          operands.output(results[0], output_type)};
+    norm::Forward problem{
+        operands.problem(weight, bias, eps, centered, zero_centered),
+        operands.input(x, x.scalar_type()), operands.input(residual),
+        given(residual) ? operands.output(results.back(), sum_type) : norm::Matrix{},
+        operands.output(results[0], output_type)};
     problem.rstd = results[1].mutable_data_ptr();
     problem.mean = centered ? results[2].mutable_data_ptr() : nullptr;
     operands.run([&](const auto& backend) { norm::run(backend, problem); });
@@ -183,10 +192,12 @@ std::vector<Tensor> forward(const Tensor& x, const OptionalTensor& residual, con
 
 template <bool kRun>
 std::vector<Tensor> backward(const Tensor& dy, const OptionalTensor& dsum, const Tensor& saved,
-                             const Tensor& rstd, const OptionalTensor& mean, const OptionalTensor& weight,
-                             const OptionalTensor& bias, at::IntArrayRef shape, double eps, bool centered,
-                             bool zero_centered, bool from_output, std::optional<ScalarType> dx_type,
-                             std::optional<ScalarType> second_dx_type, bool needs_dweight, bool needs_dbias) {
+                             const Tensor& rstd, const OptionalTensor& mean,
+                             const OptionalTensor& weight, const OptionalTensor& bias,
+                             at::IntArrayRef shape, double eps, bool centered, bool zero_centered,
+                             bool from_output, std::optional<ScalarType> dx_type,
+                             std::optional<ScalarType> second_dx_type, bool needs_dweight,
+                             bool needs_dbias) {
   const c10::SymInt rows = check_shapes(saved, weight, bias, shape);
   const bool reads_mean = centered && !from_output;
   check_operand(dy, "the output's gradient", saved, saved.sym_sizes());
@@ -204,7 +215,8 @@ std::vector<Tensor> backward(const Tensor& dy, const OptionalTensor& dsum, const
     if (type) results.push_back(allocate<kRun>(saved.sym_sizes(), saved, *type));
   }
   const size_t input_gradients = results.size();
-  if (needs_dweight) results.push_back(allocate<kRun>(weight->sym_sizes(), saved, weight->scalar_type()));
+  if (needs_dweight)
+    results.push_back(allocate<kRun>(weight->sym_sizes(), saved, weight->scalar_type()));
   if (needs_dbias) results.push_back(allocate<kRun>(bias->sym_sizes(), saved, bias->scalar_type()));
   if constexpr (kRun) {
     const ScalarType math = math_type(rstd.scalar_type());
@@ -214,7 +226,8 @@ std::vector<Tensor> backward(const Tensor& dy, const OptionalTensor& dsum, const
       return results;
     }
     const ScalarType y_type = operands.storable(dy.scalar_type());
-    ScalarType x_type = operands.storable(from_output ? dx_type.value_or(y_type) : saved.scalar_type());
+    ScalarType x_type =
+        operands.storable(from_output ? dx_type.value_or(y_type) : saved.scalar_type());
     if (!norm::has_backward(to_dtype(x_type), to_dtype(y_type))) x_type = at::kFloat;
 
     norm::Backward problem{operands.problem(weight, bias, eps, centered, zero_centered)};
@@ -234,7 +247,8 @@ std::vector<Tensor> backward(const Tensor& dy, const OptionalTensor& dsum, const
         operands.repeat_last_output(dx);
       }
     }
-    if (needs_dweight) problem.dweight = operands.output(results[input_gradients], weight->scalar_type());
+    if (needs_dweight)
+      problem.dweight = operands.output(results[input_gradients], weight->scalar_type());
     if (needs_dbias) problem.dbias = operands.output(results.back(), bias->scalar_type());
     operands.run([&](const auto& backend) { norm::run(backend, problem); });
     operands.finish();
@@ -253,7 +267,8 @@ void register_kernels(torch::Library& library) {
 TORCH_LIBRARY(apex, library) {
   library.def(
       "norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, int[] shape, float eps, "
-      "bool centered, bool zero_centered, bool memory_efficient, ScalarType output_type) -> Tensor[]",
+      "bool centered, bool zero_centered, bool memory_efficient, ScalarType output_type) -> "
+      "Tensor[]",
       {at::Tag::pt2_compliant_tag});
   library.def(
       "norm_backward(Tensor dy, Tensor? dsum, Tensor saved, Tensor rstd, Tensor? mean, "

@@ -10,11 +10,13 @@
 namespace apex::bindings {
 
 // Returns y, rstd, mean if `centered`, and x + residual if there is a residual.
-using NormSignature = std::vector<at::Tensor>(const at::Tensor& x, const std::optional<at::Tensor>& residual,
-                             const std::optional<at::Tensor>& weight,
-                             const std::optional<at::Tensor>& bias, at::IntArrayRef shape, double eps,
-                             bool centered, bool zero_centered, bool memory_efficient,
-                             at::ScalarType output_type);
+using NormSignature = std::vector<at::Tensor>(const at::Tensor& x,
+                                              const std::optional<at::Tensor>& residual,
+                                              const std::optional<at::Tensor>& weight,
+                                              const std::optional<at::Tensor>& bias,
+                                              at::IntArrayRef shape, double eps, bool centered,
+                                              bool zero_centered, bool memory_efficient,
+                                              at::ScalarType output_type);
 
 // `saved` is what was normalised, or y if `from_output`. Returns the input's gradient in each of
 // the two types that is given, then those of the weight and the bias that are asked for.
@@ -27,12 +29,15 @@ using NormBackwardSignature = std::vector<at::Tensor>(
     bool needs_dweight, bool needs_dbias);
 
 inline const c10::TypedOperatorHandle<NormSignature>& norm_op() {
-  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("apex::norm", "").typed<NormSignature>();
+  static const auto op =
+      c10::Dispatcher::singleton().findSchemaOrThrow("apex::norm", "").typed<NormSignature>();
   return op;
 }
 
 inline const c10::TypedOperatorHandle<NormBackwardSignature>& norm_backward_op() {
-  static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("apex::norm_backward", "").typed<NormBackwardSignature>();
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("apex::norm_backward", "")
+                             .typed<NormBackwardSignature>();
   return op;
 }
 

@@ -38,7 +38,9 @@ class ParamGroup {
     return {as_double(pair[0]), as_double(pair[1])};
   }
 
-  [[nodiscard]] Items params() const { return Items(get<"params">(), "a group's params must be a list"); }
+  [[nodiscard]] Items params() const {
+    return Items(get<"params">(), "a group's params must be a list");
+  }
 
   // For error messages.
   [[nodiscard]] std::string param_name(int64_t i) const {

@@ -94,7 +94,8 @@ class OptimizerStep {
   };
 
   void gather() {
-    for (int64_t g = 0; g < groups_.size(); ++g) param_count_ += ParamGroup(groups_[g], g).params().size();
+    for (int64_t g = 0; g < groups_.size(); ++g)
+      param_count_ += ParamGroup(groups_[g], g).params().size();
     AddressSet seen(param_count_);
     for (int64_t g = 0; g < groups_.size(); ++g) {
       const ParamGroup group(groups_[g], g);
@@ -110,7 +111,8 @@ class OptimizerStep {
           if (work.current_group != g) open_group(work, group, g);
           add(work, group, params[i], grad, entry ? entry : cursor_.look_up(params[i]));
           if (!seen.insert(param->unsafeGetTensorImpl()->data())) {
-            throw OperandError{optim::kWeight, "is listed twice, or shares memory with another param"};
+            throw OperandError{optim::kWeight,
+                               "is listed twice, or shares memory with another param"};
           }
         } catch (const OperandError& error) {
           TORCH_CHECK(false, operand_name(error.operand), group.param_name(i), " ", error.problem);
@@ -123,8 +125,9 @@ class OptimizerStep {
     const Scalar lr = as_scalar(work, group.get<"lr">(), "lr");
     TORCH_CHECK(!work.capturing || capturable_,
                 "to capture step() in a CUDA graph, build the optimizer with capturable=True");
-    TORCH_CHECK(!work.capturing || !lr.on_host(), "to capture step() in a CUDA graph, param_groups[",
-                index, "]['lr'] must be a tensor on ", work.device(), "; change it with fill_()");
+    TORCH_CHECK(!work.capturing || !lr.on_host(),
+                "to capture step() in a CUDA graph, param_groups[", index,
+                "]['lr'] must be a tensor on ", work.device(), "; change it with fill_()");
     work.batch.groups.push_back({lr, {}, read_options_(group)});
     work.batch.reserve(param_count_);
     work.current_group = index;
@@ -137,7 +140,8 @@ class OptimizerStep {
     ParamState state;
     if (!read_state(weight, entry, uses_last, state)) [[unlikely]] {
       Work(work.device()).row(std::array{&grad, &weight}, 0b10);  // no state for a faulty param
-      if (work.capturing) throw OperandError{optim::kWeight, "has no state: step once before capture"};
+      if (work.capturing)
+        throw OperandError{optim::kWeight, "has no state: step once before capture"};
       const py::object completed = optimizer_.attr("_complete_state")(param, group.dict());
       TORCH_INTERNAL_ASSERT(read_state(weight, completed, uses_last, state));
     }
@@ -147,7 +151,8 @@ class OptimizerStep {
     state.operands[optim::kWeight] = &weight;
 
     auto row = work.row(state.operands, kWritten);
-    if (row.dtype[optim::kCompanion] == DType::kBFloat16) row.dtype[optim::kCompanion] = DType::kBits16;
+    if (row.dtype[optim::kCompanion] == DType::kBFloat16)
+      row.dtype[optim::kCompanion] = DType::kBits16;
     optim::Statistic statistic;
     if constexpr (R::kHasStatistic) {
       statistic = {state.statistic->mutable_data_ptr(), to_dtype(state.statistic->scalar_type())};
@@ -161,7 +166,8 @@ class OptimizerStep {
   }
 
   // False if an entry is missing or of the wrong kind, which Python then puts right.
-  bool read_state(const at::Tensor& weight, py::handle entry, bool uses_last, ParamState& state) const {
+  bool read_state(const at::Tensor& weight, py::handle entry, bool uses_last,
+                  ParamState& state) const {
     if (!entry || !PyDict_Check(entry.ptr())) return false;
     const auto read = [&](py::handle key, at::ScalarType type, const at::Tensor*& tensor) {
       tensor = as_tensor(find(entry, key));
@@ -175,10 +181,13 @@ class OptimizerStep {
     for (int k = 0; k < R::kMoments - (uses_last ? 0 : 1); ++k) {
       valid &= read(moment_keys_[k], math_type(type), state.operands[optim::kFirstMoment + k]);
     }
-    if constexpr (R::kHasStatistic) valid &= read_scalar(statistic_keys_[0], math_type(type), state.statistic);
+    if constexpr (R::kHasStatistic)
+      valid &= read_scalar(statistic_keys_[0], math_type(type), state.statistic);
     const at::Tensor*& companion = state.operands[optim::kCompanion];
-    if (master_weights_ && type == at::kBFloat16) valid &= read(interned<"remainder">(), type, companion);
-    if (master_weights_ && type == at::kHalf) valid &= read(interned<"master_weight">(), at::kFloat, companion);
+    if (master_weights_ && type == at::kBFloat16)
+      valid &= read(interned<"remainder">(), type, companion);
+    if (master_weights_ && type == at::kHalf)
+      valid &= read(interned<"master_weight">(), at::kFloat, companion);
     return valid;
   }
 
@@ -193,8 +202,10 @@ class OptimizerStep {
   OptionalTensor measure(bool wanted) {
     c10::SmallVector<at::Tensor, 2> norms;
     for (DeviceWork& work : works_) {
-      if (scaling_.scale) work.gradients.unscale = work.scalar(*scaling_.scale, "grad_scale").reciprocal();
-      const at::ScalarType type = wanted && multi_tensor::has_fp64<kOperands>(work.batch.rows) ? at::kDouble : at::kFloat;
+      if (scaling_.scale)
+        work.gradients.unscale = work.scalar(*scaling_.scale, "grad_scale").reciprocal();
+      const at::ScalarType type =
+          wanted && multi_tensor::has_fp64<kOperands>(work.batch.rows) ? at::kDouble : at::kFloat;
       void* total = wanted ? norms.emplace_back(work.empty({}, type)).mutable_data_ptr() : nullptr;
       work.run([&](const auto& backend) {
         optim::measure(backend, work.batch, work.gradients, total, to_dtype(type));
@@ -209,7 +220,8 @@ class OptimizerStep {
     const py::handle key = interned<"step">();
     for (int64_t g = 0; g < groups_.size(); ++g) {
       const py::handle calls = find(groups_[g], key);
-      if (const at::Tensor* tensor = calls && PyLong_Check(calls.ptr()) ? nullptr : as_tensor(calls)) {
+      if (const at::Tensor* tensor =
+              calls && PyLong_Check(calls.ptr()) ? nullptr : as_tensor(calls)) {
         on_device.push_back(*tensor);
       } else {
         groups_[g][key] = calls ? calls + py::int_(1) : py::object(py::int_(1));
@@ -239,7 +251,8 @@ void define_step(py::module_& module, const char* name, Configure configure,
                  optim::Clipping clipping = optim::Clipping::kTorch) {
   define(module, name, [=](py::handle optimizer, OptionalTensor scale, OptionalTensor found_inf) {
     using Step = OptimizerStep<R, decltype(configure(optimizer))>;
-    return Step(optimizer, {std::move(scale), std::move(found_inf)}, configure(optimizer)).run(clipping);
+    return Step(optimizer, {std::move(scale), std::move(found_inf)}, configure(optimizer))
+        .run(clipping);
   });
 }
 

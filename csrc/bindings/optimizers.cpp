@@ -66,15 +66,16 @@ auto configure_lamb(py::handle optimizer) {
 auto configure_novograd(py::handle optimizer) {
   return [inside_moment = flag<"reg_inside_moment">(optimizer)](const ParamGroup& group) {
     const auto [beta1, beta2] = group.betas();
-    return optim::NovoGrad::Options{.beta1 = beta1,
-                                    .beta2 = beta2,
-                                    .eps = group.number<"eps">(),
-                                    .weight_decay = group.number<"weight_decay">(),
-                                    .norm = optim::NovoGrad::norm_named(group.number<"norm_type">()),
-                                    .bias_correction = group.flag<"bias_correction">(true),
-                                    .grad_averaging = group.flag<"grad_averaging">(true),
-                                    .decay_inside_moment = inside_moment,
-                                    .start_from_first_norm = !group.flag<"init_zero">()};
+    return optim::NovoGrad::Options{
+        .beta1 = beta1,
+        .beta2 = beta2,
+        .eps = group.number<"eps">(),
+        .weight_decay = group.number<"weight_decay">(),
+        .norm = optim::NovoGrad::norm_named(group.number<"norm_type">()),
+        .bias_correction = group.flag<"bias_correction">(true),
+        .grad_averaging = group.flag<"grad_averaging">(true),
+        .decay_inside_moment = inside_moment,
+        .start_from_first_norm = !group.flag<"init_zero">()};
   };
 }
 

@@ -38,7 +38,8 @@ class TensorLists : public Work {
         result.push_back(row(tensors, written));
       }
     } catch (const OperandError& error) {
-      TORCH_CHECK(false, "tensor_lists[", sources[error.operand], "][", result.size(), "] ", error.problem);
+      TORCH_CHECK(false, "tensor_lists[", sources[error.operand], "][", result.size(), "] ",
+                  error.problem);
     }
     return result;
   }

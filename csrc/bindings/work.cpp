@@ -22,18 +22,21 @@ bool lines_up(const at::Tensor& tensor, const at::Tensor& dense) {
 }  // namespace
 
 std::string Work::explain(const at::Tensor& tensor, const at::Tensor& lead) const {
-  if (tensor.layout() != at::kStrided) return c10::str("is sparse or opaque (", tensor.layout(), ")");
+  if (tensor.layout() != at::kStrided)
+    return c10::str("is sparse or opaque (", tensor.layout(), ")");
   if (tensor.key_set().has_any(kUnsupportedKeys)) {
     return "is a tensor subclass or wrapper, such as a DTensor, which holds no memory of its own";
   }
   if (to_dtype(tensor.scalar_type()) == DType::kAbsent) {
-    return c10::str("has dtype ", tensor.scalar_type(), ", not float16, bfloat16, float32 or float64");
+    return c10::str("has dtype ", tensor.scalar_type(),
+                    ", not float16, bfloat16, float32 or float64");
   }
   if (tensor.device() != device()) {
     return c10::str("is on ", tensor.device(), ", but the tensors it goes with are on ", device());
   }
   if (tensor.numel() != lead.numel()) {
-    return c10::str("has shape ", tensor.sizes(), ", but goes with a tensor of shape ", lead.sizes());
+    return c10::str("has shape ", tensor.sizes(), ", but goes with a tensor of shape ",
+                    lead.sizes());
   }
   return "has no memory: its storage was resized to 0 bytes";
 }
@@ -41,7 +44,8 @@ std::string Work::explain(const at::Tensor& tensor, const at::Tensor& lead) cons
 void Work::line_up(std::span<const at::Tensor* const> tensors, unsigned written,
                    const at::Tensor& lead, void** data) {
   const c10::NoGradGuard no_grad;
-  const at::Tensor model = lead.is_non_overlapping_and_dense() ? lead : at::empty_like(lead, at::kMeta);
+  const at::Tensor model =
+      lead.is_non_overlapping_and_dense() ? lead : at::empty_like(lead, at::kMeta);
   for (size_t k = 0; k < tensors.size(); ++k) {
     if (tensors[k] == nullptr || lines_up(*tensors[k], model)) continue;
     const at::Tensor& original = *tensors[k];

@@ -32,11 +32,10 @@ inline bool runs_hopper_code() {
   return ptx_version >= 900;
 }
 
-// The next kernel may start at once, since it will wait here in turn.
 __device__ __forceinline__ void await_prior_kernels() {
 #if __CUDA_ARCH__ >= 900
-  cudaTriggerProgrammaticLaunchCompletion();
   cudaGridDependencySynchronize();
+  cudaTriggerProgrammaticLaunchCompletion();
 #endif
 }
 

@@ -63,13 +63,14 @@ __device__ __forceinline__ auto pack(const T* values) {
   }
 }
 
-// Reads a pack at an address that need not be aligned to it, from the two aligned ones around it.
+// Reads the index-th pack after an address that need not be aligned, from the two packs around it.
 // `wanted` has a bit per element; an aligned pack that holds none of those is not touched.
 template <class Bits, class S>
-__device__ __forceinline__ Bits load_straddling(const S* address, uint32_t wanted) {
+__device__ __forceinline__ Bits load_straddling(const S* address, int index, uint32_t wanted) {
   constexpr int kWords = sizeof(Bits) / 4;
   const uint32_t excess = reinterpret_cast<uintptr_t>(address) % sizeof(Bits);
-  const auto* aligned = reinterpret_cast<const Bits*>(reinterpret_cast<const char*>(address) - excess);
+  const auto* aligned =
+      reinterpret_cast<const Bits*>(reinterpret_cast<const char*>(address) - excess) + index;
   const uint32_t in_first = (sizeof(Bits) - excess) / sizeof(S);
   const Bits both[2] = {wanted % (1U << in_first) != 0 ? aligned[0] : Bits{},
                         wanted >> in_first != 0 ? aligned[1] : Bits{}};

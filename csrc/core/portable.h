@@ -44,7 +44,7 @@ APEX_HD bool is_finite(T value) {
 // Unlike fmax, this keeps a NaN from either side.
 template <std::floating_point T>
 APEX_HD T max_or_nan(T a, T b) {
-  return (a > b) | (a != a) ? a : b;
+  return a > b || a != a ? a : b;
 }
 
 // Sets an overflow flag that other threads may be setting too.

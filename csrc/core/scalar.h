@@ -9,7 +9,7 @@ namespace apex {
 class Scalar {
  public:
   Scalar() = default;
-  Scalar(double value) : value_(value), source_(Source::kHost) {}
+  Scalar(double value) : value_(value) {}
   explicit Scalar(const float* address) : address_(address), source_(Source::kFloat32) {}
   explicit Scalar(const double* address) : address_(address), source_(Source::kFloat64) {}
   explicit Scalar(const int32_t* address) : address_(address), source_(Source::kInt32) {}

@@ -40,7 +40,11 @@ void run([[maybe_unused]] Isa isa, const Body& body) {
 // Iterations must be independent.
 template <class Body>
 void for_each(int64_t count, Body body) {
+#ifdef __clang__
+#pragma clang loop vectorize(assume_safety)
+#else
 #pragma GCC ivdep
+#endif
   for (int64_t i = 0; i < count; ++i) body(i);
 }
 
@@ -74,7 +78,7 @@ class Window {
 
   [[nodiscard]] T* values() const { return values_; }
 
-  T* load() const {
+  T* load() const {  // NOLINT(modernize-use-nodiscard): also called for its effect
     if (dtype_ == DType::kAbsent) std::fill_n(values_, count_, T{0});
     convert([]<class S>(S& stored, T& value) { value = widen(stored); });
     return values_;

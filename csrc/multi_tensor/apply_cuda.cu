@@ -1,5 +1,6 @@
 // The CUDA traversal. The table of rows is a kernel argument: nothing is uploaded, nothing can go
 // stale, and a CUDA graph keeps its own copy.
+#include <bit>
 #include <cub/block/block_reduce.cuh>
 
 #include "core/launch.cuh"
@@ -12,8 +13,10 @@ namespace {
 template <class Op>
 struct Table {
   using RowType = Row<Op::kOperands>;
-  static constexpr int kCapacity = (kMaxArgumentBytes - sizeof(Op) - sizeof(Reduction<Op>) - 48) /
-                                   (sizeof(RowType) + sizeof(int) + sizeof(uint8_t));
+  static constexpr int kBuckets = 512;
+  static constexpr int kCapacity =
+      (kMaxArgumentBytes - sizeof(Op) - sizeof(Reduction<Op>) - 2 * kBuckets - 64) /
+      (sizeof(RowType) + sizeof(int) + sizeof(uint8_t));
 
   Op op;
   Reduction<Op> reduction;
@@ -21,12 +24,25 @@ struct Table {
   int first_row;
   int size;
   int first_block[kCapacity + 1];  // a prefix sum; rows of the other maths type have no blocks
+  int bucket_shift;
+  uint16_t bucket_rows[kBuckets + 1];  // the row of every (1 << bucket_shift)-th block
   uint8_t paths[kCapacity];
   RowType rows[kCapacity];
 
+  // Narrows each block's search to a row or two. It runs before the block's first load.
+  void fill_buckets() {
+    const int last_block = first_block[size] - 1;
+    bucket_shift = std::bit_width(static_cast<unsigned>(last_block) / kBuckets);
+    int row = 0;
+    for (int64_t bucket = 0; bucket <= (last_block >> bucket_shift) + 1; ++bucket) {
+      while (row + 1 < size && first_block[row + 1] <= bucket << bucket_shift) ++row;
+      bucket_rows[bucket] = row;
+    }
+  }
+
   __device__ int find_row(int block) const {
-    int low = 0;
-    for (int high = size; high - low > 1;) {
+    int low = bucket_rows[block >> bucket_shift];
+    for (int high = bucket_rows[(block >> bucket_shift) + 1] + 1; high - low > 1;) {
       const int middle = (low + high) / 2;
       (first_block[middle] <= block ? low : high) = middle;
     }
@@ -80,24 +96,6 @@ __device__ void visit_chunk(const Table<Op>& table, int entry, int chunk, Body b
   visit(ScalarAccess{size});
 }
 
-// The first blocks of a launch sit out the small kernels before it, with memory idle. They use
-// the time to fetch their chunks.
-constexpr int kFirstWave = 1024;
-constexpr int kCacheLineBytes = 128;
-
-template <class Op>
-__device__ void prefetch_chunk(const Row<Op::kOperands>& tensors, int chunk) {
-  constexpr int64_t kSize = kChunkSize<Op, Cuda>;
-#pragma unroll 1
-  for (int k = 0; k < Op::kOperands; ++k) {
-    const int bytes = size_of(tensors.dtype[k]);
-    const int64_t offset = chunk * kSize * bytes + threadIdx.x * kCacheLineBytes;
-    if (Op::has(kRead, k) && offset < min(tensors.numel, (chunk + 1) * kSize) * bytes) {
-      prefetch_to_l2(static_cast<const char*>(tensors.data[k]) + offset);
-    }
-  }
-}
-
 // The result is valid in thread 0.
 template <int kThreads, class Norm, class Value>
 __device__ Value reduce_block(const Value& value) {
@@ -109,11 +107,11 @@ __device__ Value reduce_block(const Value& value) {
 template <class Op, class T>
 __global__ void __launch_bounds__(kBlockThreads)
     apply_kernel(const __grid_constant__ Table<Op> table) {
-  const int entry = table.find_row(blockIdx.x);
-  const int chunk = blockIdx.x - table.first_block[entry];
+  const int block = Op::kBackwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const int entry = table.find_row(block);
+  const int chunk = block - table.first_block[entry];
   const int row = table.first_row + entry;
   const Op& op = table.op;
-  if (blockIdx.x < kFirstWave) prefetch_chunk<Op>(table.rows[entry], chunk);
   await_prior_kernels();
   const bool skipped = op.template skips<T>(row);
 
@@ -126,7 +124,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     }
     terms = reduce_block<kBlockThreads, typename Op::Norm>(terms);
     if (threadIdx.x != 0) return;
-    const int64_t slot = table.first_chunk + blockIdx.x;
+    const int64_t slot = table.first_chunk + block;
     for (int k = 0; k < Op::kTerms; ++k) table.reduction.partials[slot].values[k] = terms.values[k];
     if (chunk == 0) {
       table.reduction.segments[row] = {slot, table.first_chunk + table.first_block[entry + 1]};
@@ -170,6 +168,7 @@ void launch_rows(const Cuda& cuda, Table<Op>& table) {
   if (blocks == 0) return;
   if (!std::in_range<int>(blocks)) throw std::length_error("apex: too many elements in one list");
   table.first_block[table.size] = static_cast<int>(blocks);
+  table.fill_buckets();
   launch(cuda, apply_kernel<Op, T>, {static_cast<unsigned>(blocks), kBlockThreads}, table);
   table.first_chunk += blocks;
 }

@@ -54,9 +54,8 @@ struct Axpby : Elementwise<kRead, kRead, kWrite> {
   APEX_HD void operator()(Tile& tile) const {
     flag_non_finite(tile, x_overflow, [](T x, T /*y*/, T /*out*/) { return x; });
     flag_non_finite(tile, y_overflow, [](T /*x*/, T y, T /*out*/) { return y; });
-    tile.each([a = static_cast<T>(a), b = static_cast<T>(b)](T x, T y, T& out) {
-      out = a * x + b * y;
-    });
+    tile.each(
+        [a = static_cast<T>(a), b = static_cast<T>(b)](T x, T y, T& out) { out = a * x + b * y; });
   }
 };
 
@@ -66,6 +65,8 @@ struct Measure : Elementwise<kRead> {
   using Norm = NormType;
   static constexpr int kTerms = 1;
   static constexpr int kElements = 32;
+  // Ends where the next pass starts, which then finds its first megabytes in the L2 cache.
+  static constexpr bool kBackwards = true;
 
   Scalar factor = 1.0;
 

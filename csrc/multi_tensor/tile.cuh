@@ -46,7 +46,9 @@ class ThreadTile {
   }
 
   __device__ void load() {
-    for_each_pack(kRead, [&](int k, int i, const auto* address) { load_pack<kLanes>(address, &values_[k][i]); });
+    for_each_pack(kRead, [&](int k, int i, const auto* address) {
+      load_pack<kLanes>(address, &values_[k][i]);
+    });
   }
 
   __device__ void store() const {

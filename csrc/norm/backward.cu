@@ -7,21 +7,25 @@
 namespace apex::norm {
 namespace {
 
-// Zero outside the row.
-template <class F, class T = typename F::T>
-__device__ void read_vector(const F& fragment, const Vector& vector, T offset, T (&values)[F::kSize]) {
+// Gives vector + offset; outside the row, just the offset. Calls meanwhile() between load and use.
+template <class F, class Meanwhile, class T = typename F::T>
+__device__ void read_vector(const F& fragment, const Vector& vector, T offset,
+                            T (&values)[F::kSize], Meanwhile meanwhile) {
+  dispatch_operand<T>(vector ? vector.dtype : kDTypeOf<T>, [&]<class S>(Type<S>) {
+    typename F::template Columns<S> columns[F::kPacks] = {};
 #pragma unroll
-  for (T& value : values) value = offset;
-  if (!vector) return;
-  dispatch_operand<T>(vector.dtype, [&]<class S>(Type<S>) {
-    fragment.for_each_held([&](int p) {
-      typename F::Lanes lanes;
-      fragment.template read<S>(vector, p, lanes);
+    for (int p = 0; p < F::kPacks; ++p) {
+      if (vector && fragment.holds(p)) columns[p] = fragment.template read<S>(vector, p);
+    }
+    meanwhile();
 #pragma unroll
-      for (int i = 0; i < F::kLanes; ++i) {
-        if ((fragment.lane_mask(p) >> i & 1) != 0) values[p * F::kLanes + i] += lanes[i];
-      }
-    });
+    for (int p = 0; p < F::kPacks; ++p) {
+      T* lanes = &values[p * F::kLanes];
+      unpack<S, F::kLanes>(columns[p], lanes);
+#pragma unroll
+      for (int i = 0; i < F::kLanes; ++i)
+        lanes[i] = fragment.in_row(p, i) ? lanes[i] + offset : offset;
+    }
   });
 }
 
@@ -29,7 +33,8 @@ template <class S, class F>
 __device__ void write_row(const F& fragment, const Matrix& matrix, int64_t offset,
                           const typename F::T (&values)[F::kSize]) {
   S* first = static_cast<S*>(matrix.data) + offset;
-  fragment.for_each_held([&](int p) { fragment.write(first, p, pack<S, F::kLanes>(&values[p * F::kLanes])); });
+  fragment.for_each_held(
+      [&](int p) { fragment.write(first, p, pack<S, F::kLanes>(&values[p * F::kLanes])); });
 }
 
 enum class Form { kNarrow, kRegular, kRagged, kFromOutput };
@@ -49,7 +54,8 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1)
   const int row_step = layout.row_blocks * blockDim.y;
   const bool has_dsum = !kFromOutput && problem.dsum;
   int shared_offset = 0;
-  Stream<F, std::conditional_t<kFromOutput, Y, X>, kStages> saved(fragment, problem.saved, shared_offset);
+  Stream<F, std::conditional_t<kFromOutput, Y, X>, kStages> saved(fragment, problem.saved,
+                                                                  shared_offset);
   Stream<F, Y, kStages> dy(fragment, problem.dy, shared_offset);
   Stream<F, X, 1> dsum(fragment, problem.dsum, shared_offset);
 
@@ -67,40 +73,45 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1)
             row >= 0 ? static_cast<const T*>(problem.rstd)[row] : 0};
   };
 
+  saved.prefetch();
+  dy.prefetch();
   await_prior_kernels();
   // Rows go from last to first: the kernel that wrote dy has left its end in the L2 cache.
   int64_t row = fragment.first_row;
   Pair<T> next_statistics = statistics(row);
-  refill_inputs(row);
-  refill_inputs(row - row_step);
-  if (has_dsum) refill_dsum(row);
+  // Loads return in order, so the small ones that every row needs go first.
   Values scale;
-  read_vector(fragment, problem.weight, T(problem.zero_centered || !problem.weight), scale);
+  read_vector(fragment, problem.weight, T(problem.zero_centered || !problem.weight), scale, [&] {
+    refill_inputs(row);
+    refill_inputs(row - row_step);
+    if (has_dsum) refill_dsum(row);
+  });
   Values dweight = {};
   Values dbias = {};
   int64_t dx_offset = fragment.offset(row, problem.width);
   team.join();
 
   // All teams of a block go on until its first is done, since they share barriers.
-  const int64_t block_rows = problem.rows - int64_t{fragment.row_block} * blockDim.y;
-  for (int turns = ceil_div(block_rows, row_step); turns > 0; --turns) {
+  for (int64_t left = problem.rows - int64_t{fragment.row_block} * blockDim.y; left > 0;
+       left -= row_step) {
     if (row < 0) fragment.retire();
     const auto [mean, rstd] = next_statistics;
     Values normalized;
     Values h;
+    // Still in flight: the next row, and this row of dsum.
     has_dsum ? await_copies<2>() : await_copies<1>();
     saved.read(normalized);
     dy.read(h);
     if constexpr (kFromOutput) {
       Values bias;
-      read_vector(fragment, problem.bias, T{0}, bias);
+      read_vector(fragment, problem.bias, T{0}, bias, [] {});
 #pragma unroll
       for (int i = 0; i < F::kSize; ++i) {
         normalized[i] = unscale<T>(normalized[i] - bias[i], scale[i], problem.eps);
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < F::kSize; ++i) normalized[i] = (normalized[i] - mean) * rstd;
+      for (int i = 0; i < F::kSize; ++i) normalized[i] = normalized[i] * rstd - mean * rstd;
     }
     // Before the copies, or this load would wait in line behind them.
     row -= row_step;
@@ -108,20 +119,22 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1)
     refill_inputs(row - row_step);
 
     // dy is zero outside the row, so nothing there reaches a sum.
-    Pair<T> sums{};
+    Pair<T> chains[2] = {};
 #pragma unroll
     for (int i = 0; i < F::kSize; ++i) {
       dweight[i] += h[i] * normalized[i];
       dbias[i] += h[i];
       h[i] *= scale[i];
-      sums = {sums.first + h[i], sums.second + h[i] * normalized[i]};
+      chains[i % 2] = chains[i % 2] + Pair<T>{h[i], h[i] * normalized[i]};
     }
-    sums = team.sum(sums);
+    Pair<T> sums = team.sum(chains[0] + chains[1]);
     const bool complete = !kSliced || team.share(row + row_step, sums);
-    if (kSliced && complete) sums = team.sum_slices(row + row_step, [](int, Pair<T> other) { return other; });
+    if (kSliced && complete)
+      sums = team.sum_slices(row + row_step, [](int, Pair<T> other) { return other; });
 
     const T per_column = arguments.template per_column<T>();
-    const InputGradient<T> gradient(problem.centered, rstd, sums.first * per_column, sums.second * per_column);
+    const InputGradient<T> gradient(problem.centered, rstd, sums.first * per_column,
+                                    sums.second * per_column);
 #pragma unroll
     for (int i = 0; i < F::kSize; ++i) h[i] = gradient(h[i], normalized[i]);
     if (has_dsum) {
@@ -133,7 +146,8 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1)
       refill_dsum(row);
     }
     if (complete && problem.dx) write_row<X>(fragment, problem.dx, dx_offset, h);
-    if (complete && sizeof(Y) < sizeof(X) && problem.dx_narrow) write_row<Y>(fragment, problem.dx_narrow, dx_offset, h);
+    if (complete && sizeof(Y) < sizeof(X) && problem.dx_narrow)
+      write_row<Y>(fragment, problem.dx_narrow, dx_offset, h);
     dx_offset -= row_step * problem.width;
   }
 
@@ -156,15 +170,19 @@ template <class X, class Y>
 void run_typed(const Cuda& cuda, const Backward& problem) {
   using T = decltype(widen(X{}));
   const Workload work{problem.rows, problem.width, sizeof(X)};
-  const Form form = problem.from_output                           ? Form::kFromOutput
+  const Form form = problem.from_output                          ? Form::kFromOutput
                     : is_ragged(problem, kPackBytes / sizeof(X)) ? Form::kRagged
-                    : is_narrow(work)                             ? Form::kNarrow
-                                                                  : Form::kRegular;
-  const int staged_bytes =
-      kStages * (size_of(problem.saved.dtype) + size_of(problem.dy.dtype)) + size_of(problem.dsum.dtype);
+                    : is_narrow(work)                            ? Form::kNarrow
+                                                                 : Form::kRegular;
+  const int staged_bytes = kStages * (size_of(problem.saved.dtype) + size_of(problem.dy.dtype)) +
+                           size_of(problem.dsum.dtype);
   const Gpu gpu = current_gpu();
-  const Layout chosen = backward_layout(work, backward_packs(sizeof(X), form == Form::kNarrow), staged_bytes, gpu);
-  Launcher launcher(cuda, gpu, chosen.slices > 1 ? choose_kernel<X, Y, true>(form) : choose_kernel<X, Y, false>(form), chosen);
+  const Layout chosen =
+      backward_layout(work, backward_packs(sizeof(X), form == Form::kNarrow), staged_bytes, gpu);
+  Launcher launcher(
+      cuda, gpu,
+      chosen.slices > 1 ? choose_kernel<X, Y, true>(form) : choose_kernel<X, Y, false>(form),
+      chosen);
   Layout& layout = launcher.layout;
   if (layout.clustered) {
     const int limit = launcher.resident_clusters();

@@ -11,7 +11,8 @@ namespace apex::norm {
 // `partials` is [row blocks][2][width].
 template <class F, class T>
 __device__ void write_partial_sums(const F& fragment, const Backward& problem,
-                                   const T (&dweight)[F::kSize], const T (&dbias)[F::kSize], T* partials) {
+                                   const T (&dweight)[F::kSize], const T (&dbias)[F::kSize],
+                                   T* partials) {
   constexpr int kStep = kPackBytes / sizeof(T);
   const int teams = blockDim.y;
   T* const shared = dynamic_shared<T>();

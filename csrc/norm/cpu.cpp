@@ -18,7 +18,7 @@ template <class T>
 class RowBuffers {
  public:
   RowBuffers(int64_t width, int count)
-      : width_(width), memory_(std::make_unique_for_overwrite<T[]>(width * count)) {}
+      : width_(width), memory_(std::make_unique<T[]>(width * count)) {}
 
   T* operator[](int slot) const { return memory_.get() + slot * width_; }
 
@@ -37,7 +37,8 @@ struct Affine {
     simd::run(isa, [&] {
       const T* weight = buffers.window(0, {problem.weight}, 0).load();
       const T offset = problem.zero_centered || !problem.weight ? 1 : 0;
-      simd::for_each(problem.width, [&, out = buffers[0]](int64_t i) { out[i] = weight[i] + offset; });
+      simd::for_each(problem.width,
+                     [&, out = buffers[0]](int64_t i) { out[i] = weight[i] + offset; });
       scale = buffers[0];
       bias = buffers.window(1, {problem.bias}, 0).load();
     });
@@ -167,7 +168,8 @@ void run(const Cpu& cpu, const Backward& problem) {
       const RowBuffers<T> buffers(width, 2);
       std::fill(partials + begin * 2 * width, partials + end * 2 * width, T{0});
       simd::run(cpu.isa, [&] {
-        for (int64_t row = begin * block_rows; row < std::min(end * block_rows, problem.rows); ++row) {
+        for (int64_t row = begin * block_rows; row < std::min(end * block_rows, problem.rows);
+             ++row) {
           backward_row(problem, affine, buffers, row, partials + row / block_rows * 2 * width);
         }
       });

@@ -26,7 +26,8 @@ struct Row {
     const auto fetch = [&]<class S>(Type<S>) {
       const S* first = fragment.template address<S>(matrix, fragment.first_row);
 #pragma unroll
-      for (int p = 0; p < F::kPacks; ++p) packs[p] = extend(fragment.fetch(p, first + F::pack_offset(p)));
+      for (int p = 0; p < F::kPacks; ++p)
+        packs[p] = extend(fragment.fetch(p, first + F::pack_offset(p)));
     };
     if constexpr (std::same_as<X, float>) {
       if (size_of(matrix.dtype) == 2) {
@@ -46,7 +47,9 @@ struct Row {
     });
   }
 
-  __device__ void values(int p, typename F::Lanes& lanes) const { unpack<X, F::kLanes>(packs[p], lanes); }
+  __device__ void values(int p, typename F::Lanes& lanes) const {
+    unpack<X, F::kLanes>(packs[p], lanes);
+  }
 
   template <class From, class To, class Bits>
   __device__ static auto convert(const Bits& bits) {
@@ -95,7 +98,7 @@ __device__ Pair<T> power_sums(const F& fragment, Team<T>& team, const Row<X, F>&
 #pragma unroll
     for (int i = 0; i < F::kLanes; ++i) {
       T value = lanes[i];
-      if constexpr (kHasPivot) value = (fragment.lane_mask(p) >> i & 1) != 0 ? value - pivot : 0;
+      if constexpr (kHasPivot) value = fragment.in_row(p, i) ? value - pivot : 0;
       sums = {sums.first + value, sums.second + value * value};
     }
   });
@@ -105,8 +108,8 @@ __device__ Pair<T> power_sums(const F& fragment, Team<T>& team, const Row<X, F>&
 // The mean of the team's slice, and the sum of squares about it. One pass gives both, unless the
 // mean is so large that subtracting it would cost more than two bits; then a second one centres.
 template <class X, class F, class T>
-__device__ Pair<T> slice_moments(const F& fragment, Team<T>& team, const Row<X, F>& x, bool centered,
-                                 T per_element) {
+__device__ Pair<T> slice_moments(const F& fragment, Team<T>& team, const Row<X, F>& x,
+                                 bool centered, T per_element) {
   const auto moments_about = [&](T pivot, const Pair<T>& sums) {
     const T offset = sums.first * per_element;
     return Pair<T>{pivot + offset, sums.second - offset * sums.first};
@@ -133,17 +136,20 @@ __device__ Pair<T> merge_slices(const F& fragment, Team<T>& team, T per_column) 
     return fragment.slice_size(slice) * (other.first - pivot);
   });
   return {mean, team.sum_slices(row, [&](int slice, Pair<T> other) {
-            return other.second + fragment.slice_size(slice) * (other.first - mean) * (other.first - mean);
+            return other.second +
+                   fragment.slice_size(slice) * (other.first - mean) * (other.first - mean);
           })};
 }
 
 template <class W, bool kHasBias, class X, class F, class T>
-__device__ void write_output(const F& fragment, const Forward& problem, const Row<X, F>& x, T mean, T rstd) {
+__device__ void write_output(const F& fragment, const Forward& problem, const Row<X, F>& x, T mean,
+                             T rstd) {
   const T one = problem.zero_centered || !problem.weight ? 1 : 0;
   fragment.for_each_held([&](int p) {
     typename F::Lanes y, weight = {}, bias;
-    if (kHasBias || problem.weight) fragment.template read<W>(problem.weight, p, weight);
-    if (kHasBias) fragment.template read<W>(problem.bias, p, bias);
+    if (kHasBias || problem.weight)
+      unpack<W, F::kLanes>(fragment.template read<W>(problem.weight, p), weight);
+    if (kHasBias) unpack<W, F::kLanes>(fragment.template read<W>(problem.bias, p), bias);
     x.values(p, y);
 #pragma unroll
     for (int i = 0; i < F::kLanes; ++i) {
@@ -151,18 +157,19 @@ __device__ void write_output(const F& fragment, const Forward& problem, const Ro
       y[i] = kHasBias ? normalized * weight[i] + bias[i] : normalized * (weight[i] + one);
     }
     dispatch_matrix<X>(problem.y, [&]<class S>(Type<S>) {
-      fragment.write(fragment.template address<S>(problem.y, fragment.first_row), p, pack<S, F::kLanes>(y));
+      fragment.write(fragment.template address<S>(problem.y, fragment.first_row), p,
+                     pack<S, F::kLanes>(y));
     });
   });
 }
 
-// The fewest that need no spills; left alone, the compiler unpacks the whole row and takes twice as many.
+// Left alone, the compiler keeps the whole row unpacked, and fewer blocks fit.
 constexpr int register_limit(int packs, bool heavy) {
-  return (packs <= 2 ? 40 : packs <= 4 ? 48 : packs <= 8 ? 64 : 104) + (heavy && packs != 8 ? 8 : 0);
+  return packs == 8 ? 64 : 32 + 4 * packs + (heavy ? 16 : 0);
 }
 
 template <class X, int kPacks, bool kRagged, bool kResidual>
-__global__ void __maxnreg__(register_limit(kPacks * (kResidual ? 2 : 1), kRagged || sizeof(X) == 8))
+__global__ void __maxnreg__(register_limit(kPacks*(kResidual ? 2 : 1), kRagged || sizeof(X) == 8))
     forward_kernel(const __grid_constant__ Arguments<Forward> arguments) {
   using F = Fragment<X, kPacks, kRagged>;
   using T = typename F::T;
@@ -186,8 +193,9 @@ __global__ void __maxnreg__(register_limit(kPacks * (kResidual ? 2 : 1), kRagged
 
   const T per_column = arguments.template per_column<T>();
   const bool sliced = layout.slices > 1;
-  Pair<T> moments = slice_moments(fragment, team, x, problem.centered,
-                                  sliced ? T{1} / max(fragment.slice_size(fragment.slice), 1) : per_column);
+  Pair<T> moments =
+      slice_moments(fragment, team, x, problem.centered,
+                    sliced ? T{1} / max(fragment.slice_size(fragment.slice), 1) : per_column);
   if (sliced) {
     if (!team.share(row, moments)) return;
     moments = merge_slices(fragment, team, per_column);
@@ -208,8 +216,11 @@ __global__ void __maxnreg__(register_limit(kPacks * (kResidual ? 2 : 1), kRagged
 template <class X, int kPacks>
 Kernel<Forward> choose_kernel(const Forward& problem) {
   const bool ragged = is_ragged(problem, kPackBytes / sizeof(X));
-  if (problem.residual) {
-    return ragged ? forward_kernel<X, kPacks, true, true> : forward_kernel<X, kPacks, false, true>;
+  if constexpr (kPacks < 8) {
+    if (problem.residual) {
+      return ragged ? forward_kernel<X, kPacks, true, true>
+                    : forward_kernel<X, kPacks, false, true>;
+    }
   }
   return ragged ? forward_kernel<X, kPacks, true, false> : forward_kernel<X, kPacks, false, false>;
 }
@@ -217,7 +228,8 @@ Kernel<Forward> choose_kernel(const Forward& problem) {
 // The one dtype that can hold all the matrices' values.
 DType common_dtype(const Forward& problem) {
   const DType dtype = problem.x.dtype;
-  const bool uniform = problem.y.dtype == dtype && (!problem.residual || problem.residual.dtype == dtype);
+  const bool uniform =
+      problem.y.dtype == dtype && (!problem.residual || problem.residual.dtype == dtype);
   return uniform ? dtype : DType::kFloat32;
 }
 
@@ -227,7 +239,8 @@ void run(const Cuda& cuda, const Forward& problem) {
   dispatch(common_dtype(problem), [&]<class X>(Type<X>) {
     if constexpr (!std::same_as<X, Bits16>) {
       const Gpu gpu = current_gpu();
-      const Layout layout = forward_layout({problem.rows, problem.width, sizeof(X)}, gpu);
+      const Layout layout = forward_layout({problem.rows, problem.width, sizeof(X)},
+                                           static_cast<bool>(problem.residual), gpu);
       const auto kernel = layout.packs == 2   ? choose_kernel<X, 2>(problem)
                           : layout.packs == 4 ? choose_kernel<X, 4>(problem)
                                               : choose_kernel<X, 8>(problem);

@@ -77,8 +77,10 @@ class Fragment {
   // A bit for each lane of a held pack that lies in the row.
   __device__ uint32_t lane_mask(int p) const {
     if constexpr (!kRagged) return kAllLanes;
-    const uint32_t before_end = (1U << min(remaining_ - pack_offset(p), kLanes)) - 1;
-    return p == 0 && column_ < 0 ? before_end & kAllLanes << -static_cast<int>(column_) : before_end;
+    const uint32_t before_end =
+        (1U << min(static_cast<uint32_t>(remaining_ - pack_offset(p)), uint32_t{kLanes})) - 1;
+    return p == 0 && column_ < 0 ? before_end & kAllLanes << -static_cast<int>(column_)
+                                 : before_end;
   }
 
   __device__ int64_t offset(int64_t row, int64_t stride) const { return row * stride + column_; }
@@ -100,24 +102,36 @@ class Fragment {
     if (!kRagged || !holds(p) || lane_mask(p) == kAllLanes) return bits;
     auto lanes = bit_cast<std::array<Word<sizeof(S)>, kLanes>>(bits);
 #pragma unroll
-    for (int i = 0; i < kLanes; ++i) lanes[i] = (lane_mask(p) >> i & 1) != 0 ? lanes[i] : 0;
+    for (int i = 0; i < kLanes; ++i) lanes[i] = in_row(p, i) ? lanes[i] : 0;
     return bit_cast<Bits<S>>(lanes);
   }
 
-  // A vector's elements at the columns of held pack p. Lanes outside the row get any value.
+  __device__ bool in_row(int p, int lane) const {
+    return !kRagged || (lane_mask(p) >> lane & 1) != 0;
+  }
+
+  // A vector's elements for one pack. They take two accesses where S is wider than X.
   template <class S>
-  __device__ void read(const Vector& vector, int p, Lanes& values) const {
-    constexpr int kStep = std::min<int>(kLanes, kPackBytes / sizeof(S));
-    using Part = Word<kStep * sizeof(S)>;
+  struct Columns {
+    using Part = Word<(sizeof(S) > sizeof(X) ? kPackBytes : sizeof(S) * kLanes)>;
+    Part parts[sizeof(S) * kLanes / sizeof(Part)];
+  };
+
+  // Those at the columns of held pack p. Lanes outside the row get any value.
+  template <class S>
+  __device__ Columns<S> read(const Vector& vector, int p) const {
+    using Part = typename Columns<S>::Part;
+    constexpr int kStep = sizeof(Part) / sizeof(S);
+    const S* first = static_cast<const S*>(vector.data) + column_;
+    Columns<S> columns;
 #pragma unroll
     for (int i = 0; i < kLanes; i += kStep) {
-      const S* at = static_cast<const S*>(vector.data) + column_ + pack_offset(p) + i;
-      if constexpr (kRagged) {
-        unpack<S, kStep>(load_straddling<Part>(at, (lane_mask(p) >> i) % (1U << kStep)), &values[i]);
-      } else {
-        load_pack<kStep>(at, &values[i]);
-      }
+      const int part = p * blockDim.x * (kLanes / kStep) + i / kStep;
+      columns.parts[i / kStep] =
+          kRagged ? load_straddling<Part>(first, part, (lane_mask(p) >> i) % (1U << kStep))
+                  : reinterpret_cast<const Part*>(first)[part];
     }
+    return columns;
   }
 
   // Writes held pack p, where `first` is this thread's address in the row.
@@ -131,7 +145,7 @@ class Fragment {
     const auto lanes = bit_cast<std::array<S, kLanes>>(bits);
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
-      if ((lane_mask(p) >> i & 1) != 0) target[i] = lanes[i];
+      if (in_row(p, i)) target[i] = lanes[i];
     }
   }
 

@@ -55,14 +55,16 @@ class Launcher {
   // A cluster cannot straddle two groups of multiprocessors, whose sizes only the driver knows.
   int resident_clusters() const {
     int count = 0;
-    check(cudaOccupancyMaxActiveClusters(&count, kernel_, LaunchConfig(grid(), cuda_.stream).get()));
+    check(
+        cudaOccupancyMaxActiveClusters(&count, kernel_, LaunchConfig(grid(), cuda_.stream).get()));
     return count;
   }
 
   void run(const P& problem, void* partials = nullptr) const {
     const double inverse = 1.0 / problem.width;
     const auto run_phase = [&](const Exchange& exchange) {
-      launch(cuda_, kernel_, grid(), {problem, layout, exchange, partials, inverse, static_cast<float>(inverse)});
+      launch(cuda_, kernel_, grid(),
+             {problem, layout, exchange, partials, inverse, static_cast<float>(inverse)});
     };
     if (layout.slices == 1 || layout.clustered) return run_phase({Phase::kWhole});
     void* mailbox = cuda_.scratch.allocate<Pair<double>>(problem.rows * layout.slices);

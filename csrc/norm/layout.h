@@ -10,11 +10,11 @@
 namespace apex::norm {
 
 inline constexpr int kMaxBlockThreads = 512;
-inline constexpr int kStages = 2;  // rows that a backward team has in flight
 inline constexpr int kMaxClusterSize = 16;
+inline constexpr int kStages = 2;                // rows that a backward team has in flight
 inline constexpr int kStaticSharedBytes = 2048;  // for the teams' sums and the driver
 
-// Five fp32 registers per element leave room for 16 elements.
+// At five registers an element, there is room for 16 in fp32.
 constexpr int backward_packs(int element_bytes, bool narrow) {
   return (element_bytes == 2 ? 2 : 4) / (narrow ? 2 : 1);
 }
@@ -41,18 +41,15 @@ struct Layout {
   int shared_bytes;
 };
 
+Layout forward_layout(const Workload& work, bool has_residual, const Gpu& gpu);
+
 // Whether a team of the usual backward threads would cover less than a cache line per access.
 bool is_narrow(const Workload& work);
 
-Layout forward_layout(const Workload& work, const Gpu& gpu);
 // `staged_bytes` is the shared memory that an element needs, over all inputs and stages.
 Layout backward_layout(const Workload& work, int packs, int staged_bytes, const Gpu& gpu);
 
-// The most row blocks up to `limit` with which all of a team's rows have the same shift.
+// The most row blocks up to `limit` with which all of a team's rows start alike within a pack.
 int resident_row_blocks(const Workload& work, int teams_per_block, int64_t limit);
 
-#ifdef APEX_TUNE
-struct Tune { int slice_threads, block_threads, packs; };
-inline Tune tune{};
-#endif
 }  // namespace apex::norm

@@ -28,7 +28,8 @@ __device__ __forceinline__ void await_copies() {
 
 template <class T>
 __device__ __forceinline__ T* dynamic_shared() {
-  extern __shared__ uint4 shared_memory[];
+  // Copies into memory that is off the cache lines' grid fetch their sectors twice.
+  extern __shared__ __align__(128) uint4 shared_memory[];
   return reinterpret_cast<T*>(shared_memory);
 }
 
@@ -38,8 +39,8 @@ __device__ __forceinline__ int thread_in_block() { return threadIdx.y * blockDim
 // A matrix's rows, from the fragment's first one upwards, on their way through kStages buffers in
 // shared memory. A thread reads only what it copied itself, so no barrier is needed.
 //
-// The cursors move a step at a time and slots lie at constant offsets: the loop around this is short
-// of registers, and the compiler would otherwise work each address out anew for every row.
+// The cursors move a step at a time and slots lie at constant offsets: the loop around this is
+// short of registers, and the compiler would otherwise work each address out anew for every row.
 template <class F, class S, int kStages>
 class Stream {
  public:
@@ -61,6 +62,11 @@ class Stream {
     }
     next_ -= row_step * matrix_.stride;
     slot_ ^= (kStages - 1) * kStageBytes;
+  }
+
+  // Brings the next row as far as the L2 cache.
+  __device__ void prefetch() const {
+    fragment_.for_each_held([&](int p) { prefetch_to_l2(next_ + F::pack_offset(p)); });
   }
 
   // The oldest row; zero outside it.

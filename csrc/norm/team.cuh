@@ -34,10 +34,12 @@ template <class Value>
 __device__ __forceinline__ Value sum_lanes(Value value, int lanes) {
   if (lanes >= kWarpSize) {
 #pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) value = value + shuffle_xor(value, distance);
+    for (int distance = 1; distance < kWarpSize; distance *= 2)
+      value = value + shuffle_xor(value, distance);
   } else {
 #pragma unroll 1
-    for (int distance = 1; distance < lanes; distance *= 2) value = value + shuffle_xor(value, distance);
+    for (int distance = 1; distance < lanes; distance *= 2)
+      value = value + shuffle_xor(value, distance);
   }
   return value;
 }
@@ -53,7 +55,8 @@ struct Exchange {
 template <class T>
 class Team {
  public:
-  __device__ Team(const Layout& layout, const Exchange& exchange, int slice, bool may_be_sliced = true)
+  __device__ Team(const Layout& layout, const Exchange& exchange, int slice,
+                  bool may_be_sliced = true)
       : layout_(layout),
         exchange_(exchange),
         slice_(slice),
@@ -87,7 +90,8 @@ class Team {
     if (threadIdx.x % kWarpSize == 0) reinterpret_cast<Value&>(shared().warps[own_slot_]) = value;
     __syncthreads();
     const bool has_source = lane_among(warps()) < warps();
-    return sum_lanes(has_source ? reinterpret_cast<Value&>(shared().warps[source_slot_]) : Value{}, warps());
+    return sum_lanes(has_source ? reinterpret_cast<Value&>(shared().warps[source_slot_]) : Value{},
+                     warps());
   }
 
   // Offers this slice's sums to the row's other slices. False if this launch is done with the row.
@@ -101,7 +105,8 @@ class Team {
   }
 
   __device__ Pair<T> shared_by(int64_t row, int slice) const {
-    return exchange_.phase == Phase::kWhole ? shared().slices[rows_shared_ % 2][slice] : mailbox(row)[slice];
+    return exchange_.phase == Phase::kWhole ? shared().slices[rows_shared_ % 2][slice]
+                                            : mailbox(row)[slice];
   }
 
   // The sum of term(slice, what it shared) over the row's slices.
@@ -124,7 +129,9 @@ class Team {
 
   __device__ static int warps() { return blockDim.x / kWarpSize; }
   // This thread's place in its run of bit_ceil(count) lanes.
-  __device__ static int lane_among(int count) { return threadIdx.x & ((1U << (32 - __clz(max(count, 1) - 1))) - 1); }
+  __device__ static int lane_among(int count) {
+    return threadIdx.x & ((1U << (32 - __clz(max(count, 1) - 1))) - 1);
+  }
 
   struct Shared {
     Pair<T> warps[2 * kMaxWarps];

@@ -57,8 +57,9 @@ struct NovoGrad : Rule<1> {
       const bool starts = options.start_from_first_norm && step.count == 1;
       const double before = starts ? now : load_element<double>(data, dtype, 0);
       const Average<double> average(options.beta2);
-      const double norm = options.norm == TensorNorm::kL2 ? std::sqrt(average(before * before, now * now))
-                                               : average(before, now);
+      const double norm = options.norm == TensorNorm::kL2
+                              ? std::sqrt(average(before * before, now * now))
+                              : average(before, now);
       store_element(data, dtype, 0, norm);
       return norm;
     }

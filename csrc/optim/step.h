@@ -123,10 +123,11 @@ struct Prepare {
 template <class R, Access... kAccess>
 struct RuleOp : multi_tensor::Elementwise<kAccess...> {
   // Gradient, weight and companion; the moments are fp32.
-  using FastTypes = multi_tensor::Signatures<
-      signature(kF32, kF32, kF16), signature(kBF16, kBF16, DType::kBits16),
-      signature(kF32, kBF16, DType::kBits16), signature(kF16, kF16, kF32),
-      signature(kF32, kF16, kF32), signature(kF16, kF32, kF16), signature(kBF16, kF32, kBF16)>;
+  using FastTypes =
+      multi_tensor::Signatures<signature(kF32, kF32, kF16), signature(kBF16, kBF16, DType::kBits16),
+                               signature(kF32, kBF16, DType::kBits16), signature(kF16, kF16, kF32),
+                               signature(kF32, kF16, kF32), signature(kF16, kF32, kF16),
+                               signature(kBF16, kF32, kBF16)>;
 
   const PlanSlot<R>* plans;
 
@@ -155,9 +156,10 @@ struct Update<R, std::index_sequence<kMoment...>>
   template <class Tile, class T = typename Tile::Value>
   APEX_HD void operator()(Tile& tile) const {
     join_weights(tile);
-    tile.each([plan = this->template plan_of<T>(tile.row)](T grad, T& weight, T&, auto&... moments) {
-      plan.formula(grad * plan.grad_factor, weight, moments...);
-    });
+    tile.each(
+        [plan = this->template plan_of<T>(tile.row)](T grad, T& weight, T&, auto&... moments) {
+          plan.formula(grad * plan.grad_factor, weight, moments...);
+        });
     split_weights(tile);
   }
 };
@@ -169,7 +171,8 @@ void measure(const Backend& backend, const Batch<R>& batch, Gradients& gradients
              DType total_dtype) {
   const auto run = [&]<class Norm>(Type<Norm>, bool per_row, void* whole) -> const double* {
     if (!per_row && whole == nullptr) return nullptr;
-    double* norms = per_row ? backend.scratch.template allocate<double>(batch.rows.size()) : nullptr;
+    double* norms =
+        per_row ? backend.scratch.template allocate<double>(batch.rows.size()) : nullptr;
     multi_tensor::measure<Norm>(backend, batch.grads(), gradients.unscale,
                                 {.per_row = norms,
                                  .total = whole,

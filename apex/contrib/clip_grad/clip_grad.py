@@ -6,7 +6,7 @@ from torch import Tensor
 from apex import _C
 
 
-@torch._disable_dynamo
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor],
     max_norm: float | Tensor,

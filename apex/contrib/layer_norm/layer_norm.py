@@ -13,12 +13,24 @@ class FastLayerNormFN(NormFunction):
     _mixed = True
 
     @classmethod
-    def forward(cls, ctx: Any, x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float, memory_efficient: bool = False) -> Tensor:
+    def forward(
+        cls,
+        ctx: Any,
+        x: Tensor,
+        gamma: Tensor,
+        beta: Tensor,
+        epsilon: float,
+        memory_efficient: bool = False,
+    ) -> Tensor:
         return cls._run(x, gamma, beta, gamma.shape, epsilon, memory_efficient)
 
 
-def _fast_layer_norm(x: Tensor, weight: Tensor, bias: Tensor, epsilon: float, memory_efficient: bool) -> Tensor:
-    return mixed_dtype_fused_layer_norm_affine(x, weight, bias, weight.shape, epsilon, memory_efficient)
+def _fast_layer_norm(
+    x: Tensor, weight: Tensor, bias: Tensor, epsilon: float, memory_efficient: bool
+) -> Tensor:
+    return mixed_dtype_fused_layer_norm_affine(
+        x, weight, bias, weight.shape, epsilon, memory_efficient
+    )
 
 
 class FastLayerNorm(MixedFusedLayerNorm):

@@ -1,0 +1,40 @@
+"""What the norm kernels assume of their launch configuration, checked without a GPU."""
+
+import itertools
+
+import pytest
+
+from apex import _C
+
+# Multiprocessors, the most shared memory in a block, and whether there are clusters.
+GPUS = {"H100": (132, 232448, True), "A100": (108, 166912, False), "L4": (58, 101376, False)}
+WIDTHS = [*range(1, 300), *(2**k + d for k in range(9, 22) for d in (-7, 0, 1, 8, 2 ** (k - 1)))]
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("element_bytes", [2, 4, 8])
+@pytest.mark.parametrize("residual", [False, True])
+def test_every_layout_can_run_and_covers_its_rows(gpu, element_bytes, residual):
+    _, shared_bytes, has_clusters = GPUS[gpu]
+    lanes = 16 // element_bytes
+    for rows, width in itertools.product([1, 7, 133, 5000, 2**20 + 1], WIDTHS):
+        forward, backward = _C.norm_layouts(rows, width, element_bytes, residual, *GPUS[gpu])
+        shift = max(row * width % lanes for row in range(lanes))
+        for layout in (forward, backward):
+            threads = layout.team_threads * layout.teams_per_block
+            assert threads % 32 == 0
+            assert threads <= 512
+            assert layout.team_threads % 32 == 0 or 32 % layout.team_threads == 0
+            assert layout.slices * layout.team_threads * layout.packs * lanes >= width + shift
+            assert layout.slices == 1 or (layout.teams_per_block == 1 and threads > 32)
+            assert layout.clustered == (has_clusters and 1 < layout.slices <= 16)
+            assert layout.shared_bytes + 2048 <= shared_bytes
+
+        assert forward.row_blocks * forward.teams_per_block >= rows
+        assert forward.team_threads <= 32 or forward.teams_per_block == 1
+        assert forward.packs in ((2, 4) if residual else (2, 4, 8))
+        teams = backward.row_blocks * backward.teams_per_block
+        assert teams >= rows or teams * width % lanes == 0
+        assert (backward.row_blocks - 1) * backward.teams_per_block < rows
+        elements = backward.team_threads * backward.teams_per_block * backward.packs * lanes
+        assert backward.shared_bytes >= 2 * elements * max(element_bytes, 4)
