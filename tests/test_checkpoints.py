@@ -148,6 +148,7 @@ def test_continues_a_torch_checkpoint(device, theirs, options, ours, mode):
         ),
         (torch.optim.Adagrad, dict(lr_decay=0.1), "FusedAdagrad", {}, "lr_decay"),
         (torch.optim.Adagrad, DECAY, "FusedAdagrad", dict(adagrad_w_mode=True), "adagrad_w_mode"),
+        (torch.optim.Adamax, {}, "FusedAdam", {}, "only Adam's"),
         (torch.optim.SGD, dict(momentum=0.9), "FusedAdam", {}, "momentum_buffer.*another kind"),
         (optimizers.FusedAdam, dict(eps_inside_sqrt=True), "FusedAdam", {}, "eps_inside_sqrt"),
     ],
@@ -194,6 +195,28 @@ def test_the_loader_decides_the_master_format(device, saved, loading, masters, k
     assert target.state[p].keys() == {"step", "exp_avg", "exp_avg_sq"} | keys
     assert torch.equal(exact(full_weight(target, p)), exact(p))
     assert_same_bits(target.state[p]["exp_avg"], source.state[params_of(source)[0]]["exp_avg"])
+
+
+def test_a_remainder_that_was_widened_for_saving(device):
+    optimizer = build("Adam", random_params(device, [20000], torch.bfloat16))
+    train(optimizer, range(2))
+    before, saved = snapshot(optimizer), optimizer.state_dict()
+    saved["state"] = {0: {key: value.cpu().float() for key, value in saved["state"][0].items()}}
+    optimizer.load_state_dict(saved)
+    assert_same_bits(snapshot(optimizer), before)
+
+
+def test_placeholder_state_takes_the_count_that_comes_later(device):
+    """Megatron's order of loading."""
+    (p,) = random_params(device, [10])
+    optimizer = build("Adam", [p])
+    placeholders = {0: {key: torch.zeros_like(p) for key in ("exp_avg", "exp_avg_sq")}}
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": placeholders})
+    saved = optimizer.state_dict()
+    saved["param_groups"][0]["step"] = 1000
+    optimizer.load_state_dict(saved)
+    train(optimizer, range(1))
+    assert optimizer.state[p]["step"] == 1001
 
 
 def test_hooks_see_the_saved_and_the_loaded_form():

@@ -152,6 +152,7 @@ def test_raw_mixed_dtypes(device):
     ("call", "message"),
     [
         (lambda m, x: m(x[:, :7]), r"shape \[5, 7\] must end with normalized_shape \[8\]"),
+        (lambda m, x: torch.vmap(FusedRMSNorm(8))(x[:, :1]), "must end with normalized_shape"),
         (lambda m, x: m(x.long()), "the input must be a dense float16"),
         (lambda m, x: m(x, x[:2]), "the residual must have shape"),
         (
@@ -291,6 +292,16 @@ def test_onnx_export(cls):
     assert {node.domain for node in model.graph.node} == {""}
     (y,) = ReferenceEvaluator(model).run(None, {"x": x.numpy()})
     assert_close(torch.from_numpy(y), module(x), operations=32)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("cls", [FusedLayerNorm, FusedRMSNorm, MixedFusedRMSNorm])
+def test_torchscript(device, cls):
+    model = torch.nn.Sequential(random_norm(cls, 16, device), torch.nn.Tanh())
+    x = random((5, 16), device)
+    for converted in (torch.jit.script(model), torch.jit.trace(model, x)):
+        assert "apex::" not in str(converted.inlined_graph)
+        assert_close(converted(x), model(x), operations=32)
 
 
 @each_norm

@@ -270,9 +270,21 @@ def test_rows_far_from_zero(device, width):
 
 
 @pytest.mark.parametrize("width", [768, 1001, 40000])
-def test_constant_rows_give_the_bias(device, width):
-    module = random_norm(FusedLayerNorm, width, device)
-    assert_close(module(torch.full((3, width), 3.0, device=device)), module.bias.expand(3, -1))
+@pytest.mark.parametrize("value", [3.3, 10000.1])
+def test_constant_rows_give_the_bias(device, width, value):
+    module = random_norm(FusedLayerNorm, width, device, eps=1e-12)
+    y = module(torch.full((3, width), value, device=device))
+    y.backward(torch.randn_like(y))
+    assert_close(y, module.bias.expand(3, -1))
+    assert not module.weight.grad.any()
+
+
+def test_memory_efficient_stays_finite_on_rounding_error_alone(device):
+    module = random_norm(FusedLayerNorm, 64, device, eps=1e-12, memory_efficient=True)
+    module.weight.data[0] = 0
+    x = random((9, 64), device, torch.float16).requires_grad_()
+    module(x).backward(torch.randn_like(x))
+    assert all(t.grad.isfinite().all() for t in (x, *module.parameters()))
 
 
 @each_norm

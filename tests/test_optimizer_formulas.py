@@ -173,6 +173,28 @@ def test_fp16_squares_do_not_underflow(device, kind):
     rig.check()
 
 
+@pytest.mark.parametrize("kind", ["Adam", "AdamW", "Adagrad", "SGD", "NovoGrad"])
+@each_dtype()
+def test_a_masked_logit_stays_masked(device, kind, dtype):
+    p = torch.tensor([-torch.inf, 1], device=device, dtype=dtype)
+    train(build(kind, [p]), range(2))
+    assert p[0] == -torch.inf
+
+
+def test_an_fp64_gradient_in_another_layout(device):
+    p = channels_last(torch.randn(8, 4, 3, 3, device=device))
+    p.grad_dtype = torch.float64
+    p.grad = torch.randn(p.shape, device=device, dtype=torch.float64)
+    Rig("Adam", device, [p]).step().check()
+
+
+def test_mixed_precision_lamb_starts_at_its_step(device):
+    rig = Rig("MixedLamb", device, step=40)
+    for p in rig.params:
+        rig.reference.state[rig.twin(p)]["step"] = 40
+    rig.run(2).check()
+
+
 def test_one_minus_beta_is_formed_exactly(device):
     p = torch.zeros(5, device=device)
     p.grad = torch.ones_like(p)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, ClassVar, overload
+from typing import Any, overload
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +24,7 @@ from apex.normalization._functional import (
     mixed_dtype_fused_layer_norm_affine,
     mixed_dtype_fused_rms_norm_affine,
 )
+from apex.normalization._standard import decomposed, output_dtype, resolve_eps
 
 __all__ = [
     "FusedLayerNorm",
@@ -52,9 +53,10 @@ def _size(normalized_shape: int | Sequence[int]) -> torch.Size:
 
 
 class _FusedNorm(nn.Module):
-    _centered: ClassVar[bool]
-    _mixed: ClassVar[bool] = False
+    __constants__ = ["_centered", "_mixed", "eps", "normalized_shape", "zero_centered_gamma"]  # noqa: RUF012
 
+    _centered = True
+    _mixed = False
     memory_efficient: bool
     zero_centered_gamma = False
 
@@ -62,8 +64,22 @@ class _FusedNorm(nn.Module):
     def forward(self, input: Tensor, residual: None = None) -> Tensor: ...
     @overload
     def forward(self, input: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]: ...
-    def forward(self: Any, input: Tensor, residual: Tensor | None = None) -> Any:
+    def forward(self: Any, input: Tensor, residual: Tensor | None = None):  # type: ignore[no-untyped-def]
         """Returns ``norm(input)``, or ``(norm(input + residual), input + residual)``."""
+        # TorchScript compiles only this branch, and infers the return type from it.
+        if torch.jit.is_scripting():  # type: ignore[attr-defined]
+            assert residual is None, "a scripted norm takes no residual"
+            return decomposed(
+                input,
+                None,
+                self.weight,
+                self.bias if hasattr(self, "bias") else None,
+                list(self.normalized_shape),
+                resolve_eps(self.eps, input),
+                self._centered,
+                self.zero_centered_gamma,
+                output_dtype(input, self.weight, self._mixed),
+            )[0]
         results = normalize(
             input,
             self.weight,
@@ -86,8 +102,6 @@ class FusedLayerNorm(_FusedNorm, nn.LayerNorm):
         memory_efficient: Keep the output for the backward pass instead of the input. Gradients
             lose accuracy where a weight is near zero, though they stay finite.
     """
-
-    _centered = True
 
     def __init__(
         self,
@@ -141,7 +155,7 @@ class FusedRMSNorm(_FusedNorm, nn.RMSNorm):
 
 class _Mixed(_FusedNorm):
     _mixed = True
-    _options: ClassVar[tuple[str, ...]]
+    _options: tuple[str, ...] = ()
 
     def __init__(
         self: Any,

@@ -107,6 +107,8 @@ class FusedOptimizer(Optimizer):
     def _complete_state(self, param: Tensor, group: Group) -> State:
         """Called from C++ for a param whose state lacks an entry, or has one of the wrong kind."""
         state: State = self.state.setdefault(param, {})
+        if not state and "step" in self.defaults:
+            state["step"] = self.defaults["step"]
         self._layout.complete(state, param, group, self.master_weights)
         return state
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 _IMPLEMENTATION_KEYS = ("foreach", "fused", "capturable")
 # torch.optim's options that only an optimizer with a default for them can honour.
 _FORMULA_KEYS = ("amsgrad", "maximize", "lr_decay")
+# Options that only torch.optim's Adam and AdamW, Adagrad, and SGD have.
+_TORCH_SIGNATURES = {"amsgrad", "lr_decay", "nesterov"}
 _MASTER_KEYS = tuple(key for key, _ in MASTERS.values())
 
 
@@ -49,11 +51,11 @@ def _convert_group(
     _check_formula(optimizer, group)
     for key in (*optimizer._modes, *_IMPLEMENTATION_KEYS):
         group.pop(key, None)
+    if "step" not in group:
+        group["step"] = max((int(state.get("step", 0)) for state in states), default=0)
     for key, default in optimizer.defaults.items():
         # torch.optim has neither option, and always behaves as if they were on.
         group.setdefault(key, True if key in ("bias_correction", "grad_averaging") else default)
-    if "step" not in group:
-        group["step"] = max((int(state.get("step", 0)) for state in states), default=0)
     for key, plain in (("lr", float), ("step", int)):
         value, like = plain(group[key]), current.get(key)
         group[key] = torch.full_like(like, value) if isinstance(like, Tensor) else value
@@ -64,6 +66,11 @@ def _check_formula(optimizer: FusedOptimizer, group: Group) -> None:
     for key in (*(k for k in _FORMULA_KEYS if k not in optimizer.defaults), "differentiable"):
         if group.get(key):
             raise ValueError(f"the checkpoint has {key}={group[key]}, which {name} cannot honour")
+
+    if "foreach" in group and not group.keys() & _TORCH_SIGNATURES:
+        raise ValueError(
+            "of torch.optim's checkpoints, only Adam's, AdamW's, Adagrad's and SGD's load"
+        )
 
     modes = dict(group)
     if "foreach" in group and "betas" not in group:
@@ -104,11 +111,17 @@ def _convert_state(
     }
     if optimizer.master_weights and param.dtype in MASTERS:
         key, dtype = MASTERS[param.dtype]
-        if key in saved:
+        if key == "remainder" and key in saved and saved[key].dtype == torch.float32:
+            # Some trainers widen all state to save it. A cast back would rewrite NaN patterns.
+            state[key] = _as_remainder(copy(key, torch.float32).view(torch.int32) >> 16)
+        elif key in saved:
             state[key] = copy(key, dtype)
         elif "master_weight" in saved:
             state[key] = _remainder_of(copy("master_weight", torch.float32), param)
     layout.complete(state, param, group, optimizer.master_weights)
+    if "step" not in saved and not group["step"]:
+        # Megatron loads placeholders first, and gives the group its real count afterwards.
+        del state["step"]
     return state
 
 
@@ -122,8 +135,13 @@ def _remainder_of(master: Tensor, weight: Tensor) -> Tensor:
     # A weight that came by way of fp16 may be one step past the nearest. One that is further off
     # has not been loaded yet, and will be the nearest, whose remainder is the master's low bits.
     adjacent = distance.abs() <= 2**16
-    remainder = torch.where(adjacent, distance.clamp(-(2**15), 2**15 - 1), bits << 16 >> 16)
-    return remainder.to(torch.int16).view(torch.bfloat16)
+    return _as_remainder(
+        torch.where(adjacent, distance.clamp(-(2**15), 2**15 - 1), bits << 16 >> 16)
+    )
+
+
+def _as_remainder(distance: Tensor) -> Tensor:
+    return distance.to(torch.int16).view(torch.bfloat16)
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ class FusedMixedPrecisionLamb(FusedLAMB):
     """`FusedLAMB` that is capturable by default, with NVIDIA apex's signature for this name.
 
     Args:
-        step: Where each group's count of calls starts.
+        step: Where the step counts start.
         reduced_precision_dtype: Has no effect: ``master_weights`` covers every 16-bit param.
     """
 

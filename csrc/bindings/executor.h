@@ -4,7 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/DeviceGuard.h>
 
-#include <vector>
+#include <forward_list>
 
 #include "core/backend.h"
 #include "core/scalar.h"
@@ -60,8 +60,7 @@ class Executor : public Scratch {
     return empty_on(device_, sizes, type);
   }
 
-  // The reference holds until the next call.
-  const at::Tensor& keep(at::Tensor tensor) { return kept_.emplace_back(std::move(tensor)); }
+  const at::Tensor& keep(at::Tensor tensor) { return kept_.emplace_front(std::move(tensor)); }
 
  private:
   Cpu cpu();
@@ -70,7 +69,7 @@ class Executor : public Scratch {
 
   c10::Device device_;
   c10::SmallVector<c10::DataPtr, 8> scratch_;
-  std::vector<at::Tensor> kept_;
+  std::forward_list<at::Tensor> kept_;
 };
 
 }  // namespace apex::bindings

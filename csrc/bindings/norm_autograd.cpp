@@ -112,6 +112,8 @@ PerInput<Tensor> differentiable_gradients(const Saved& saved, const Tensor& dy, 
     if (scale.defined()) {
       normalized =
           normalized.div(at::where(scale.lt(0), scale.clamp_max(-least), scale.clamp_min(least)));
+      const double bound = std::sqrt(c10::multiply_integers(saved.shape));
+      normalized = normalized.clamp(-bound, bound);
     }
   }
 

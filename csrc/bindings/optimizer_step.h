@@ -4,6 +4,7 @@
 #include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/zeros.h>
 
+#include "bindings/lookahead.h"
 #include "bindings/optimizer_state.h"
 #include "bindings/work.h"
 #include "optim/step.h"
@@ -94,13 +95,15 @@ class OptimizerStep {
   };
 
   void gather() {
-    for (int64_t g = 0; g < groups_.size(); ++g)
+    for (int64_t g = 0; g < groups_.size(); ++g) {
       param_count_ += ParamGroup(groups_[g], g).params().size();
+    }
     AddressSet seen(param_count_);
     for (int64_t g = 0; g < groups_.size(); ++g) {
       const ParamGroup group(groups_[g], g);
       const Items params = group.params();
       for (int64_t i = 0; i < params.size(); ++i) {
+        if (i % Lookahead::kWindow == 0) look_ahead(params, i);
         const at::Tensor* param = as_tensor(params[i]);
         TORCH_CHECK_TYPE(param != nullptr, group.param_name(i), " is not a tensor");
         const py::handle entry = cursor_.advance(params[i]);
@@ -119,6 +122,17 @@ class OptimizerStep {
         }
       }
     }
+  }
+
+  void look_ahead(const Items& params, int64_t first) const {
+    Lookahead lookahead;
+    StateCursor cursor = cursor_;
+    for (int64_t i = first; i < std::min(first + Lookahead::kWindow, params.size()); ++i) {
+      lookahead.add(params[i]);
+      lookahead.add_values(cursor.advance(params[i]));
+    }
+    lookahead.add_grads();
+    lookahead.reach_storages();
   }
 
   void open_group(DeviceWork& work, const ParamGroup& group, int64_t index) {

@@ -103,15 +103,16 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1)
     saved.read(normalized);
     dy.read(h);
     if constexpr (kFromOutput) {
+      const Unscale<T> unscale(problem);
       Values bias;
       read_vector(fragment, problem.bias, T{0}, bias, [] {});
 #pragma unroll
       for (int i = 0; i < F::kSize; ++i) {
-        normalized[i] = unscale<T>(normalized[i] - bias[i], scale[i], problem.eps);
+        normalized[i] = unscale(normalized[i] - bias[i], scale[i]);
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < F::kSize; ++i) normalized[i] = normalized[i] * rstd - mean * rstd;
+      for (int i = 0; i < F::kSize; ++i) normalized[i] = (normalized[i] - mean) * rstd;
     }
     // Before the copies, or this load would wait in line behind them.
     row -= row_step;

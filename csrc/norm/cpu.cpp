@@ -73,8 +73,18 @@ void forward_row(const Forward& problem, const Affine<T>& affine, const RowBuffe
     x = sum.load();
   }
 
-  const T mean = problem.centered ? mean_of<T>(width, [=](int64_t i) { return x[i]; }) : 0;
-  const T variance = mean_of<T>(width, [=](int64_t i) { return (x[i] - mean) * (x[i] - mean); });
+  const auto offset_from = [=](T pivot) {
+    return mean_of<T>(width, [=](int64_t i) { return x[i] - pivot; });
+  };
+  const auto spread_about = [=](T pivot) {
+    return mean_of<T>(width, [=](int64_t i) { return (x[i] - pivot) * (x[i] - pivot); });
+  };
+  T mean = problem.centered ? offset_from(0) : 0;
+  T variance = spread_about(mean);
+  if (mean * mean > variance) {  // the mean's rounding error would show beside so small a spread
+    mean += offset_from(mean);
+    variance = spread_about(mean);
+  }
   const T rstd = inverse_deviation(variance, static_cast<T>(problem.eps));
   static_cast<T*>(problem.rstd)[row] = rstd;
   if (problem.centered) static_cast<T*>(problem.mean)[row] = mean;
@@ -98,8 +108,8 @@ void backward_row(const Backward& problem, const Affine<T>& affine, const RowBuf
 
   T* normalized = buffers[0];
   if (problem.from_output) {
-    simd::for_each(width, [=, bias = affine.bias, eps = static_cast<T>(problem.eps)](int64_t i) {
-      normalized[i] = unscale(saved[i] - bias[i], scale[i], eps);
+    simd::for_each(width, [=, bias = affine.bias, unscale = Unscale<T>(problem)](int64_t i) {
+      normalized[i] = unscale(saved[i] - bias[i], scale[i]);
     });
   } else {
     const T mean = problem.centered ? static_cast<const T*>(problem.mean)[row] : 0;

@@ -3,6 +3,9 @@
 #include "norm/fragment.cuh"
 #include "norm/launcher.cuh"
 
+#ifndef WARM
+#define WARM 1024
+#endif
 namespace apex::norm {
 namespace {
 
@@ -165,7 +168,7 @@ __device__ void write_output(const F& fragment, const Forward& problem, const Ro
 
 // Left alone, the compiler keeps the whole row unpacked, and fewer blocks fit.
 constexpr int register_limit(int packs, bool heavy) {
-  return packs == 8 ? 64 : 32 + 4 * packs + (heavy ? 16 : 0);
+  return packs == 8 ? 64 : 32 + 4 * packs + (heavy ? 8 : 0);
 }
 
 template <class X, int kPacks, bool kRagged, bool kResidual>
@@ -180,6 +183,10 @@ __global__ void __maxnreg__(register_limit(kPacks*(kResidual ? 2 : 1), kRagged |
   Team<T> team(layout, arguments.exchange, fragment.slice);
 
   await_prior_kernels();
+  if (blockIdx.x < WARM) {
+    fragment.prefetch(problem.weight);
+    fragment.prefetch(problem.bias);
+  }
   Row<X, F> x(fragment, problem.x);
   if constexpr (kResidual) {
     Row<X, F> residual(fragment, problem.residual);

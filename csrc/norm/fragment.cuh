@@ -134,6 +134,15 @@ class Fragment {
     return columns;
   }
 
+  __device__ void prefetch(const Vector& vector) const {
+    if (!vector) return;
+    for_each_held([&](int p) {
+      const char* address = static_cast<const char*>(vector.data) +
+                            max(column_ + pack_offset(p), int64_t{0}) * size_of(vector.dtype);
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+    });
+  }
+
   // Writes held pack p, where `first` is this thread's address in the row.
   template <class S>
   __device__ void write(S* first, int p, const Bits<S>& bits) const {

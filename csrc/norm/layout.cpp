@@ -54,6 +54,11 @@ Layout forward_layout(const Workload& work, bool has_residual, const Gpu& gpu) {
   const bool wide = row_packs > int64_t{4} * kMaxBlockThreads && !has_residual;
   const int packs = wide ? 8 : row_packs > 8 ? 4 : 2;
   Layout layout = form_team(work, gpu, packs, kMaxBlockThreads);
+  if (wide && layout.slices > 1) {
+    // A cluster waits for its slowest block, so more, smaller ones should share a multiprocessor.
+    const Layout finer = form_team(work, gpu, packs, kMaxBlockThreads / 2);
+    if (finer.clustered) layout = finer;
+  }
   // Teams that need barriers must not share them: one may take a second pass that another does not.
   if (layout.team_threads <= kWarp)
     layout.teams_per_block = teams_that_fill(128, layout, work, gpu);

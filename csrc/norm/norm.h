@@ -79,16 +79,32 @@ APEX_HD T inverse_deviation(T variance, T eps) {
 #endif
 }
 
-// Undoes the scale, whose magnitude is raised to eps so that the result stays finite.
+// Undoes the scale. Near a scale of zero only rounding error is left, so the divisor's magnitude is
+// raised to eps, and the result is held to sqrt(width), which no normalised value exceeds.
 template <class T>
-APEX_HD T unscale(T value, T scale, T eps) {
-  const T least = eps > std::numeric_limits<T>::min() ? eps : std::numeric_limits<T>::min();
-  const T divisor = std::abs(scale) >= least ? scale : (scale < 0 ? -least : least);
+class Unscale {
+ public:
+  APEX_HD explicit Unscale(const Problem& problem)
+      : least_(max_or_nan(static_cast<T>(problem.eps), std::numeric_limits<T>::min())),
+        bound_(std::sqrt(static_cast<T>(problem.width))) {}
+
+  APEX_HD T operator()(T value, T scale) const {
+    const T result =
+        divide(value, std::abs(scale) >= least_ ? scale : (scale < 0 ? -least_ : least_));
+    return result > bound_ ? bound_ : (result < -bound_ ? -bound_ : result);
+  }
+
+ private:
+  APEX_HD static T divide(T a, T b) {
 #ifdef __CUDA_ARCH__
-  if constexpr (std::same_as<T, float>) return __fdividef(value, divisor);
+    if constexpr (std::same_as<T, float>) return __fdividef(a, b);  // within 2 ulps
 #endif
-  return value / divisor;
-}
+    return a / b;
+  }
+
+  T least_;
+  T bound_;
+};
 
 // dx = rstd * (h - mean(h) - normalized * mean(h * normalized)), where h = dy * scale.
 template <class T>

@@ -18,9 +18,9 @@ struct Adagrad : Rule<1> {
         : lr_(step.lr), eps_(options.eps), decay_(options.weight_decay, options.decoupled) {}
 
     APEX_HD void operator()(T grad, T& weight, T& sum) const {
-      grad += decay_.l2 * weight;
+      grad += decay_.l2(weight);
       sum += grad * grad;
-      weight -= lr_ * (grad / (std::sqrt(sum) + eps_) + decay_.decoupled * weight);
+      weight -= lr_ * (grad / (std::sqrt(sum) + eps_) + decay_.decoupled(weight));
     }
 
    private:

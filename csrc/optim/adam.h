@@ -42,14 +42,14 @@ struct Adam : Rule<3> {
     }
 
     APEX_HD void advance(T grad, T weight, T& first, T& second) const {
-      grad = sign_ * grad + decay_.l2 * weight;
+      grad = sign_ * grad + decay_.l2(weight);
       first = first_(first, grad);
       second = second_(second, grad * grad);
     }
 
     [[nodiscard]] APEX_HD T direction(T weight, T first, T second) const {
       const T denominator = std::sqrt(second * unbias_second_ + inner_eps_) + outer_eps_;
-      return first * unbias_first_ / denominator + decay_.decoupled * weight;
+      return first * unbias_first_ / denominator + decay_.decoupled(weight);
     }
 
     [[nodiscard]] APEX_HD T lr() const { return lr_; }

@@ -46,8 +46,8 @@ struct NovoGrad : Rule<1> {
     }
 
     APEX_HD void operator()(T grad, T& weight, T& moment) const {
-      moment = average_(moment, grad_factor_ * grad + decay_.l2 * weight);
-      weight -= lr_ * (moment_factor_ * moment + decay_.decoupled * weight);
+      moment = average_(moment, grad_factor_ * grad + decay_.l2(weight));
+      weight -= lr_ * (moment_factor_ * moment + decay_.decoupled(weight));
     }
 
    private:

@@ -39,12 +39,20 @@ struct Rule {
 
 // Weight decay goes either into the gradient (L2) or straight into the update (decoupled).
 template <class T>
-struct Decay {
+class Decay {
+ public:
   APEX_HD Decay(double rate, bool is_decoupled)
-      : l2(is_decoupled ? 0 : rate), decoupled(is_decoupled ? rate : 0) {}
+      : l2_(is_decoupled ? 0 : rate), decoupled_(is_decoupled ? rate : 0) {}
 
-  T l2;
-  T decoupled;
+  [[nodiscard]] APEX_HD T l2(T weight) const { return l2_ * finite(weight); }
+  [[nodiscard]] APEX_HD T decoupled(T weight) const { return decoupled_ * finite(weight); }
+
+ private:
+  // An infinite weight, such as a masked logit, must stay so and not turn into NaN.
+  APEX_HD static T finite(T weight) { return is_finite(weight) ? weight : 0; }
+
+  T l2_;
+  T decoupled_;
 };
 
 // An exponential moving average. 1 - beta is formed in double: in float it is 0.14% off at 0.99999.

@@ -27,10 +27,10 @@ struct Sgd : Rule<1> {
           buffer_share_(options.nesterov ? options.momentum : 1) {}
 
     APEX_HD void operator()(T grad, T& weight, T& buffer) const {
-      grad += decay_.l2 * weight;
+      grad += decay_.l2(weight);
       // The first step overwrites the buffer, which amp_C's callers may leave uninitialised.
       buffer = (keep_ == 0 ? 0 : keep_ * buffer) + take_ * grad;
-      weight -= lr_ * (grad_share_ * grad + buffer_share_ * buffer + decay_.decoupled * weight);
+      weight -= lr_ * (grad_share_ * grad + buffer_share_ * buffer + decay_.decoupled(weight));
     }
 
    private:

@@ -1,0 +1,72 @@
+"""What shows only in a fresh process."""
+
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from apex.normalization import FusedRMSNorm
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(*arguments, input=None, **environment):
+    path = os.pathsep.join([str(ROOT), str(ROOT / "toplevel"), *sys.path])
+    environment = {**os.environ, "PYTHONPATH": path, **environment}
+    return subprocess.run(
+        [sys.executable, *arguments], input=input, env=environment, cwd=ROOT, capture_output=True
+    )
+
+
+def output_of(*arguments, **options):
+    result = run(*arguments, **options)
+    assert result.returncode == 0, (result.stdout + result.stderr).decode()
+    return result.stdout.decode()
+
+
+@pytest.mark.parametrize("module", ["amp_C", "fused_layer_norm_cuda"])
+def test_imports_before_torch_and_leaves_cuda_alone(module):
+    code = f"""
+import {module}, apex, pickle, sys, torch
+print(apex.optimizers.__name__, torch.cuda.is_initialized())
+print(pickle.load(sys.stdin.buffer)(torch.tensor([2.0, -2.0])).round().tolist())
+"""
+    output = output_of("-c", code, input=pickle.dumps(FusedRMSNorm(2)))
+    assert output.splitlines() == ["apex.optimizers False", "[1.0, -1.0]"]
+
+
+@pytest.mark.parametrize(
+    "name", ["apex.amp", "apex.parallel", "apex.transformer", "fused_adam_cuda"]
+)
+def test_what_is_not_implemented_is_absent(name):
+    with pytest.raises(ModuleNotFoundError):
+        __import__(name)
+
+
+@pytest.mark.parametrize("capability", ["default", "avx2"])
+def test_the_other_instruction_sets(capability):
+    selection = "cpu and (conversions or every_dtype or l2norm or pair_of_dtypes)"
+    files = ["tests/test_lists.py", "tests/test_optimizer_formulas.py", "tests/test_norms.py"]
+    output = output_of(
+        "-m", "pytest", "-q", "-k", selection, *files, ATEN_CPU_CAPABILITY=capability
+    )
+    assert " passed" in output
+
+
+def test_the_example_trains_alike_with_and_without_apex(device, tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text("Zoë reads every line twice.\r\n" * 99, "utf-8-sig", newline="")
+    output = output_of("examples/train_gpt.py", "--text", text, "--steps", "25", "--device", device)
+    stock, fused = map(float, next(s for s in output.splitlines() if "loss" in s).split()[-2:])
+    assert fused == pytest.approx(stock, abs=0.02)
+    assert fused < 3  # from log(256) = 5.5
+
+
+def test_the_example_refuses_too_short_a_text(tmp_path):
+    (tmp_path / "text.txt").write_text("Hello")
+    result = run("examples/train_gpt.py", "--text", tmp_path / "text.txt")
+    assert result.returncode == 1
+    assert b"has 5 characters" in result.stderr
