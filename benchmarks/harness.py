@@ -106,10 +106,16 @@ def run(case: Case, device: str, bandwidth: float, skipped_peers: list[str]) -> 
     floor = case.floor_bytes / bandwidth if case.floor_bytes else None
     result = Result(case.name, case.metric if device == "cuda" else "wall", floor)
     for name, set_up in case.contenders.items():
-        if name not in skipped_peers:
-            torch.manual_seed(0)
+        if name in skipped_peers:
+            continue
+        torch.manual_seed(0)
+        try:
             result.times[name] = measure(set_up(), device, result.metric)
-            gc.collect(1)
+        except Exception as error:
+            if name == "apex":
+                raise
+            print(f"{name} cannot run {case.name}: {str(error)[:80]!r}")
+        gc.collect(1)
     result.limit = case.limit(result) if case.limit else None
     return result
 

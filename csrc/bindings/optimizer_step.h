@@ -4,7 +4,6 @@
 #include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/zeros.h>
 
-#include "bindings/lookahead.h"
 #include "bindings/optimizer_state.h"
 #include "bindings/work.h"
 #include "optim/step.h"
@@ -103,7 +102,6 @@ class OptimizerStep {
       const ParamGroup group(groups_[g], g);
       const Items params = group.params();
       for (int64_t i = 0; i < params.size(); ++i) {
-        if (i % Lookahead::kWindow == 0) look_ahead(params, i);
         const at::Tensor* param = as_tensor(params[i]);
         TORCH_CHECK_TYPE(param != nullptr, group.param_name(i), " is not a tensor");
         const py::handle entry = cursor_.advance(params[i]);
@@ -113,7 +111,7 @@ class OptimizerStep {
           DeviceWork& work = works_.on(param->device());
           if (work.current_group != g) open_group(work, group, g);
           add(work, group, params[i], grad, entry ? entry : cursor_.look_up(params[i]));
-          if (!seen.insert(param->unsafeGetTensorImpl()->data())) {
+          if (!seen.insert(Work::address(*param, false))) {
             throw OperandError{optim::kWeight,
                                "is listed twice, or shares memory with another param"};
           }
@@ -122,17 +120,6 @@ class OptimizerStep {
         }
       }
     }
-  }
-
-  void look_ahead(const Items& params, int64_t first) const {
-    Lookahead lookahead;
-    StateCursor cursor = cursor_;
-    for (int64_t i = first; i < std::min(first + Lookahead::kWindow, params.size()); ++i) {
-      lookahead.add(params[i]);
-      lookahead.add_values(cursor.advance(params[i]));
-    }
-    lookahead.add_grads();
-    lookahead.reach_storages();
   }
 
   void open_group(DeviceWork& work, const ParamGroup& group, int64_t index) {
@@ -171,7 +158,7 @@ class OptimizerStep {
     if constexpr (R::kHasStatistic) {
       statistic = {state.statistic->mutable_data_ptr(), to_dtype(state.statistic->scalar_type())};
     }
-    work.batch.add(row, static_cast<float*>(state.count->mutable_data_ptr()), statistic);
+    work.batch.add(row, static_cast<float*>(Work::address(*state.count, true)), statistic);
     work.will_write(weight);
     if (scaling_.unscales_in_place()) {
       work.scaled_grads.push_back(work.row(std::array{&grad, &grad}, 0b10));

@@ -24,7 +24,9 @@ py::handle interned() {
 
 // Null if the key is missing.
 inline py::handle find(py::handle dict, py::handle key) {
-  return PyDict_GetItem(dict.ptr(), key.ptr());
+  PyObject* value = PyDict_GetItemWithError(dict.ptr(), key.ptr());
+  if (value == nullptr && PyErr_Occurred() != nullptr) throw py::error_already_set();
+  return value;
 }
 
 // Null for anything else, and for a null handle. Lives as long as the object.

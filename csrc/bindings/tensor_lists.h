@@ -1,7 +1,7 @@
 // The `tensor_lists` argument of an amp_C function: equally long lists, on one device.
 #pragma once
 
-#include "bindings/lookahead.h"
+#include "bindings/python.h"
 #include "bindings/work.h"
 
 namespace apex::bindings {
@@ -28,7 +28,6 @@ class TensorLists : public Work {
     result.reserve(length());
     try {
       for (int64_t i = 0; i < length(); ++i) {
-        if (i % Lookahead::kWindow == 0) look_ahead(i);
         std::array<const at::Tensor*, N> tensors{};
         for (int k = 0; k < static_cast<int>(N); ++k) {
           if (sources[k] == kNoList) continue;
@@ -48,15 +47,6 @@ class TensorLists : public Work {
  private:
   TensorLists(std::vector<Items> lists, const at::Tensor& flag)
       : Work(device_of(lists[0], flag)), lists_(std::move(lists)), flag_(flag) {}
-
-  void look_ahead(int64_t first) const {
-    Lookahead lookahead;
-    for (const Items& list : lists_) {
-      for (int64_t i = first; i < std::min(first + Lookahead::kWindow, length()); ++i)
-        lookahead.add(list[i]);
-    }
-    lookahead.reach_storages();
-  }
 
   static std::vector<Items> unpack(py::handle lists, int fewest, int most) {
     constexpr const char* kError = "tensor_lists must be a list of lists of tensors";

@@ -39,10 +39,19 @@ class Work : public Executor {
         throw OperandError{k, explain(*tensors[k], *tensors[lead])};
       }
       contiguous &= tensor.is_contiguous();
-      result.data[k] = address(tensor, (written >> k & 1) != 0);
+      result.data[k] = address(*tensors[k], (written >> k & 1) != 0);
     }
     if (!contiguous) line_up(tensors, written, *tensors[lead], result.data);
     return result;
+  }
+
+  // data_ptr() without its virtual calls, for a dense tensor. Null if there are no elements.
+  static void* address(const at::Tensor& tensor, bool written) {
+    const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+    if (impl.numel() == 0) return nullptr;
+    const c10::Storage& storage = impl.unsafe_storage();
+    void* base = written ? storage.mutable_data() : const_cast<void*>(storage.data());
+    return static_cast<char*>(base) + impl.storage_offset() * impl.dtype().itemsize();
   }
 
   // Has autograd see the tensor as changed in place, once begin_writes() is called.
@@ -80,10 +89,6 @@ class Work : public Executor {
     return tensor.numel() == 0 || tensor.unsafe_storage().nbytes() > 0;
   }
 
-  static void* address(c10::TensorImpl& tensor, bool written) {
-    return written ? tensor.mutable_data() : const_cast<void*>(tensor.data());
-  }
-
   [[nodiscard]] std::string explain(const at::Tensor& tensor, const at::Tensor& lead) const;
   void write_back();
   void line_up(std::span<const at::Tensor* const> tensors, unsigned written, const at::Tensor& lead,
@@ -116,7 +121,7 @@ at::Tensor combine_norms(at::TensorList norms, double p);
 // Finds tensors that start at the same address, in a few nanoseconds each.
 class AddressSet {
  public:
-  explicit AddressSet(size_t capacity) : slots_(std::bit_ceil(4 * capacity + 2)) {}
+  explicit AddressSet(size_t capacity) : slots_(std::bit_ceil(2 * capacity + 2)) {}
 
   // False if the address was there already. Null, as of an empty tensor, is always new.
   bool insert(const void* address) {

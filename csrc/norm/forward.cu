@@ -3,9 +3,6 @@
 #include "norm/fragment.cuh"
 #include "norm/launcher.cuh"
 
-#ifndef WARM
-#define WARM 1024
-#endif
 namespace apex::norm {
 namespace {
 
@@ -182,11 +179,12 @@ __global__ void __maxnreg__(register_limit(kPacks*(kResidual ? 2 : 1), kRagged |
   const int64_t row = fragment.first_row;
   Team<T> team(layout, arguments.exchange, fragment.slice);
 
-  await_prior_kernels();
-  if (blockIdx.x < WARM) {
+  // The first blocks would otherwise wait for memory once per pack, with nothing else to run.
+  if (fragment.row_block == 0) {
     fragment.prefetch(problem.weight);
     fragment.prefetch(problem.bias);
   }
+  await_prior_kernels();
   Row<X, F> x(fragment, problem.x);
   if constexpr (kResidual) {
     Row<X, F> residual(fragment, problem.residual);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/launch.cuh"
 #include "core/pack.cuh"
 #include "norm/layout.h"
 #include "norm/norm.h"
@@ -137,9 +138,8 @@ class Fragment {
   __device__ void prefetch(const Vector& vector) const {
     if (!vector) return;
     for_each_held([&](int p) {
-      const char* address = static_cast<const char*>(vector.data) +
-                            max(column_ + pack_offset(p), int64_t{0}) * size_of(vector.dtype);
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+      const int64_t column = max(column_ + pack_offset(p), int64_t{0});
+      prefetch_to_l2(static_cast<const char*>(vector.data) + column * size_of(vector.dtype));
     });
   }
 

@@ -60,8 +60,11 @@ Layout forward_layout(const Workload& work, bool has_residual, const Gpu& gpu) {
     if (finer.clustered) layout = finer;
   }
   // Teams that need barriers must not share them: one may take a second pass that another does not.
-  if (layout.team_threads <= kWarp)
+  // A ragged row's warp has more to do, and does better in a block of its own too (by 1%).
+  const int most_in_shared_block = shift_period(work) == 1 ? kWarp : kWarp / 2;
+  if (layout.team_threads <= most_in_shared_block) {
     layout.teams_per_block = teams_that_fill(128, layout, work, gpu);
+  }
   layout.row_blocks = static_cast<int>(ceil_div(work.rows, layout.teams_per_block));
   return layout;
 }
