@@ -6,6 +6,7 @@ from torch.optim import Optimizer
 
 _Lists: TypeAlias = Sequence[Sequence[Tensor]]
 _Scalar: TypeAlias = float | Tensor
+_Operand: TypeAlias = _Scalar | Sequence[float] | Sequence[Tensor]
 
 has_cuda: bool
 
@@ -53,6 +54,59 @@ def norm_backward(
     needs_dbias: bool,
     /,
 ) -> list[Tensor]: ...
+
+class NormLayout:
+    packs: int
+    team_threads: int
+    teams_per_block: int
+    slices: int
+    clustered: bool
+    row_blocks: int
+    shared_bytes: int
+
+def norm_layouts(
+    rows: int,
+    width: int,
+    bytes: int,
+    residual: bool,
+    multiprocessors: int,
+    shared_bytes: int,
+    has_clusters: bool,
+    /,
+) -> tuple[NormLayout, NormLayout]: ...
+def argmax(x: Tensor, dim: int | None, keepdim: bool, least: bool, /) -> Tensor: ...
+def dot(x: Tensor, y: Tensor, type: dtype, /) -> Tensor: ...
+def smooth_l1(
+    input: Tensor, target: Tensor, reduction: int, beta: float, type: dtype, /
+) -> Tensor: ...
+def cross_entropy(
+    input: Tensor, target: Tensor, ignore_index: int, reduction: int, smoothing: float, /
+) -> tuple[Tensor, Tensor]: ...
+def cross_entropy_backward(
+    upstream: Tensor,
+    input: Tensor,
+    target: Tensor,
+    log_sum_exp: Tensor,
+    ignore_index: int,
+    reduction: int,
+    smoothing: float,
+    /,
+) -> Tensor: ...
+def foreach_abs_(tensors: Iterable[Tensor], /) -> None: ...
+def foreach_add_(tensors: Iterable[Tensor], other: _Operand, alpha: float, /) -> None: ...
+def foreach_mul_(tensors: Iterable[Tensor], other: _Operand, /) -> None: ...
+def foreach_lerp_(
+    tensors: Iterable[Tensor], ends: Sequence[Tensor], weight: _Operand, /
+) -> None: ...
+def foreach_copy_(
+    tensors: Iterable[Tensor], sources: Sequence[Tensor], non_blocking: bool, /
+) -> None: ...
+
+foreach_exp_ = foreach_abs_
+foreach_sub_ = foreach_add_
+foreach_div_ = foreach_mul_
+foreach_remainder_ = foreach_mul_
+
 def multi_tensor_scale(
     chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, scale: _Scalar, /
 ) -> None: ...

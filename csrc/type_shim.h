@@ -46,6 +46,17 @@ APEX_HD void dispatch(DType dtype, Body&& body) {
   if (dtype == DType::kBits16) return body(Type<Bits16>{});
 }
 
+// The same for tensors of numbers, which opaque bits are not.
+template <class Body>
+void dispatch_number(DType dtype, Body&& body) {
+  dispatch(dtype, [&]<class S>(Type<S> type) {
+    if constexpr (!std::same_as<S, Bits16>) body(type);
+  });
+}
+
+template <class Storage>
+using MathOf = decltype(widen(Storage{}));
+
 // Calls body(Type<T>{}) with the type that arithmetic on `dtype` uses.
 APEX_CALLS_BACK
 template <class Body>

@@ -2,12 +2,16 @@
 
 import contextlib
 import functools
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-DATA = Path(__file__).parent / "data"
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
 HALVES = [torch.float16, torch.bfloat16]
 DTYPES = [torch.float32, *HALVES, torch.float64]
 
@@ -115,3 +119,17 @@ def forbid_sync():
 def occupy_gpu():
     """Queues about 50 ms of work on the current stream."""
     torch.cuda._sleep(100_000_000)
+
+
+def run_python(*arguments, input=None, **environment):
+    path = os.pathsep.join([str(ROOT), str(ROOT / "toplevel"), *sys.path])
+    environment = {**os.environ, "PYTHONPATH": path, **environment}
+    return subprocess.run(
+        [sys.executable, *arguments], input=input, env=environment, cwd=ROOT, capture_output=True
+    )
+
+
+def output_of(*arguments, **options):
+    result = run_python(*arguments, **options)
+    assert result.returncode == 0, (result.stdout + result.stderr).decode()
+    return result.stdout.decode()

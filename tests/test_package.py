@@ -1,33 +1,14 @@
 """What shows only in a fresh process."""
 
-import os
 import pickle
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+from support import output_of, run_python
 
 from apex.normalization import FusedRMSNorm
 
-ROOT = Path(__file__).parent.parent
 
-
-def run(*arguments, input=None, **environment):
-    path = os.pathsep.join([str(ROOT), str(ROOT / "toplevel"), *sys.path])
-    environment = {**os.environ, "PYTHONPATH": path, **environment}
-    return subprocess.run(
-        [sys.executable, *arguments], input=input, env=environment, cwd=ROOT, capture_output=True
-    )
-
-
-def output_of(*arguments, **options):
-    result = run(*arguments, **options)
-    assert result.returncode == 0, (result.stdout + result.stderr).decode()
-    return result.stdout.decode()
-
-
-@pytest.mark.parametrize("module", ["amp_C", "fused_layer_norm_cuda"])
+@pytest.mark.parametrize("module", ["amp_C", "fused_layer_norm_cuda", "xentropy_cuda"])
 def test_imports_before_torch_and_leaves_cuda_alone(module):
     code = f"""
 import {module}, apex, pickle, sys, torch
@@ -67,6 +48,6 @@ def test_the_example_trains_alike_with_and_without_apex(device, tmp_path):
 
 def test_the_example_refuses_too_short_a_text(tmp_path):
     (tmp_path / "text.txt").write_text("Hello")
-    result = run("examples/train_gpt.py", "--text", tmp_path / "text.txt")
+    result = run_python("examples/train_gpt.py", "--text", tmp_path / "text.txt")
     assert result.returncode == 1
     assert b"has 5 characters" in result.stderr

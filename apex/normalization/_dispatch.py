@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from apex import _C
+from apex._routing import is_autocast_on, needs_standard_operators
 from apex.normalization._standard import decomposed, output_dtype, resolve_eps
 
 Shape = Sequence[int]
@@ -48,32 +48,14 @@ def normalize(
         return results
 
     dtype = output_dtype(input, weight, mixed)
-    if autocast and torch._C._is_any_autocast_enabled() and input.dtype != torch.float64:
-        device = input.device.type
-        if device != "meta" and torch.is_autocast_enabled(device):
-            dtype = torch.get_autocast_dtype(device)
+    if autocast and is_autocast_on(input) and input.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(input.device.type)
     eps = resolve_eps(eps, input)
-    if _needs_standard_operators():
+    if needs_standard_operators():
         return decomposed(
             input, residual, weight, bias, list(shape), eps, centered, zero_centered, dtype
         )
     op = torch.ops.apex.norm.default if torch.compiler.is_compiling() else _C.norm
     return op(
         input, residual, weight, bias, shape, eps, centered, zero_centered, memory_efficient, dtype
-    )
-
-
-# Traced into, torch 2.11's is_exporting() would be true under torch.compile too.
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_exporting() -> bool:
-    return torch.compiler.is_exporting()
-
-
-def _needs_standard_operators() -> bool:
-    """Exported graphs must run without us, and torch.func cannot see into a C++ autograd node."""
-    return (
-        _is_exporting()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch._C._get_tracing_state() is not None
     )

@@ -39,9 +39,9 @@ void check_supported(c10::Device device) {
               device);
 #ifndef APEX_WITH_CUDA
   TORCH_CHECK(device.is_cpu(),
-              "apex-fused was built without CUDA, and got a CUDA tensor. Put the nvcc that matches "
-              "torch.version.cuda on PATH (or set CUDA_HOME), then run `pip install "
-              "--no-build-isolation --force-reinstall --no-deps .` in its source folder.");
+              "apex-fused was built without CUDA, and got a CUDA tensor. In its source folder, "
+              "with APEX_CPU_ONLY unset, run `pip install .`, or `APEX_PYPI_NVCC=1 pip install .` "
+              "if you have no CUDA toolkit.");
 #endif
 }
 

@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/GradMode.h>
 
 #include <forward_list>
 
@@ -24,6 +25,10 @@ inline DType to_dtype(at::ScalarType type) {
 
 inline at::ScalarType math_type(at::ScalarType type) {
   return type == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+inline bool is_tracked(const at::Tensor& tensor) {
+  return tensor.requires_grad() && c10::GradMode::is_enabled();
 }
 
 void check_supported(c10::Device device);

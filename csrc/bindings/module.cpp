@@ -2,16 +2,11 @@
 
 #include "bindings/norm_ops.h"
 #include "bindings/python.h"
+#include "bindings/tensor_ops.h"
 #include "norm/layout.h"
 
 namespace apex::bindings {
 namespace {
-
-// Calls an operator without the boxing of torch.ops, which costs more than a small norm does.
-template <class Result, class... Arguments>
-auto unboxed(const c10::TypedOperatorHandle<Result(Arguments...)>& op) {
-  return [op](Arguments... arguments) { return op.call(arguments...); };
-}
 
 // So that the layouts can be tested without a GPU.
 void bind_norm_layouts(py::module_& module) {
@@ -46,9 +41,16 @@ PYBIND11_MODULE(_C, module) {
   bind_optimizers(module);
   bind_amp_c(module);
   bind_clip_grad(module);
+  bind_foreach(module);
   bind_norm_layouts(module);
-  define(module, "norm", unboxed(norm_op()));
-  define(module, "norm_backward", unboxed(norm_backward_op()));
+  // The operators without the boxing of torch.ops, which costs more than a small kernel does.
+  define(module, "norm", NormOp::call);
+  define(module, "norm_backward", NormBackwardOp::call);
+  define(module, "argmax", ArgMaxOp::call);
+  define(module, "dot", DotOp::call);
+  define(module, "smooth_l1", SmoothL1Op::call);
+  define(module, "cross_entropy", CrossEntropyOp::call);
+  define(module, "cross_entropy_backward", CrossEntropyBackwardOp::call);
 }
 
 }  // namespace apex::bindings

@@ -69,7 +69,7 @@ struct PerInput {
 PerInput<Tensor> fused_gradients(const Saved& saved, const Tensor& dy, const Tensor& dsum,
                                  const PerInput<bool>& needs) {
   const bool shares_dx = needs.x && saved.residual_type == saved.x_type;
-  const auto results = norm_backward_op().call(
+  const auto results = NormBackwardOp::call(
       dy, if_defined(dsum), saved.values, saved.rstd, if_defined(saved.mean),
       if_defined(saved.weight), if_defined(saved.bias), saved.shape, saved.eps, saved.centered,
       saved.zero_centered, saved.from_output, needs.x ? std::optional(saved.x_type) : std::nullopt,
@@ -138,9 +138,9 @@ struct Norm : torch::autograd::Function<Norm> {
                                const OptionalTensor& residual, const OptionalTensor& weight,
                                const OptionalTensor& bias, Saved* saved, ScalarType output_type,
                                variable_list* results) {
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    *results = norm_op().call(x, residual, weight, bias, saved->shape, saved->eps, saved->centered,
-                              saved->zero_centered, saved->from_output, output_type);
+    *results = NormOp::call_below_autograd(x, residual, weight, bias, saved->shape, saved->eps,
+                                           saved->centered, saved->zero_centered,
+                                           saved->from_output, output_type);
     const Tensor& y = results->front();
     saved->values = saved->from_output ? y : residual ? results->back() : x;
     saved->rstd = (*results)[1];
@@ -162,11 +162,7 @@ struct Norm : torch::autograd::Function<Norm> {
     const Tensor dy = incoming[0].defined() ? incoming[0] : at::zeros_like(saved.values);
     const Tensor dsum = saved.residual_type ? incoming.back() : Tensor();
     const Tensor drstd = saved.from_output ? incoming[1] : Tensor();
-    constexpr c10::DispatchKeySet kBatched{c10::DispatchKey::Batched,
-                                           c10::DispatchKey::FuncTorchBatched};
-    const bool plain = at::GradMode::is_enabled() || drstd.defined() ||
-                       dy.key_set().has_any(kBatched) ||
-                       (dsum.defined() && dsum.key_set().has_any(kBatched));
+    const bool plain = drstd.defined() || needs_plain_backward(dy) || needs_plain_backward(dsum);
     auto [dx, dresidual, dweight, dbias] =
         plain ? differentiable_gradients(saved, dy, dsum, drstd, needs)
               : fused_gradients(saved, dy, dsum, needs);
@@ -179,11 +175,8 @@ variable_list norm_with_autograd(const Tensor& x, const OptionalTensor& residual
                                  at::IntArrayRef shape, double eps, bool centered,
                                  bool zero_centered, bool memory_efficient,
                                  ScalarType output_type) {
-  const auto tracked = [](const OptionalTensor& tensor) {
-    return tensor && tensor->requires_grad();
-  };
-  if (at::GradMode::is_enabled() &&
-      (x.requires_grad() || tracked(residual) || tracked(weight) || tracked(bias))) {
+  const auto tracked = [](const OptionalTensor& tensor) { return tensor && is_tracked(*tensor); };
+  if (is_tracked(x) || tracked(residual) || tracked(weight) || tracked(bias)) {
     Saved saved{.weight = weight.value_or(Tensor()),
                 .bias = bias.value_or(Tensor()),
                 .shape = at::DimVector(shape),
@@ -199,9 +192,8 @@ variable_list norm_with_autograd(const Tensor& x, const OptionalTensor& residual
     if (outputs.size() > 1) (residual ? results.back() : results[1]) = std::move(outputs[1]);
     return results;
   }
-  const at::AutoDispatchBelowADInplaceOrView guard;
-  return norm_op().call(x, residual, weight, bias, shape, eps, centered, zero_centered,
-                        memory_efficient, output_type);
+  return NormOp::call_below_autograd(x, residual, weight, bias, shape, eps, centered, zero_centered,
+                                     memory_efficient, output_type);
 }
 
 }  // namespace

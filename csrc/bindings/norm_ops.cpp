@@ -1,13 +1,10 @@
-// Checks, allocation and dtype conversions around the norm kernels. The Meta kernels are the same
-// functions without the launch, so shapes and dtypes cannot differ under torch.compile.
+// Checks, allocation and dtype conversions around the norm kernels.
 #include "bindings/norm_ops.h"
 
 #include <ATen/TensorUtils.h>
-#include <ATen/ops/empty.h>
 #include <c10/util/accumulate.h>
 #include <torch/library.h>
 
-#include "bindings/executor.h"
 #include "norm/norm.h"
 
 namespace apex::bindings {
@@ -19,20 +16,9 @@ using OptionalTensor = std::optional<Tensor>;
 
 bool given(const OptionalTensor& tensor) { return tensor.has_value() && tensor->defined(); }
 
-void check_operand(const Tensor& tensor, const char* name, const Tensor& x) {
-  TORCH_CHECK(tensor.layout() == at::kStrided && to_dtype(tensor.scalar_type()) != DType::kAbsent,
-              name, " must be a dense float16, bfloat16, float32 or float64 tensor, not ",
-              tensor.toString());
-  TORCH_CHECK(tensor.device() == x.device(), name, " is on ", tensor.device(),
-              ", but the input is on ", x.device());
-}
-
-void check_operand(const OptionalTensor& tensor, const char* name, const Tensor& x,
-                   c10::SymIntArrayRef sizes) {
-  if (!given(tensor)) return;
-  check_operand(*tensor, name, x);
-  TORCH_CHECK(tensor->sym_sizes() == sizes, name, " must have shape ", sizes, ", but has ",
-              tensor->sym_sizes());
+void check_optional(const OptionalTensor& tensor, const char* name, const Tensor& x,
+                    c10::SymIntArrayRef sizes) {
+  if (given(tensor)) check_operand(*tensor, name, x, sizes);
 }
 
 // Returns the number of rows.
@@ -44,17 +30,11 @@ c10::SymInt check_shapes(const Tensor& x, const OptionalTensor& weight, const Op
                   sizes.slice(sizes.size() - shape.size()) == trailing,
               "the input's shape ", sizes, " must end with normalized_shape ", shape);
   check_operand(x, "the input", x);
-  check_operand(weight, "the weight", x, trailing);
-  check_operand(bias, "the bias", x, trailing);
+  check_optional(weight, "the weight", x, trailing);
+  check_optional(bias, "the bias", x, trailing);
   c10::SymInt rows = 1;
   for (const c10::SymInt& size : sizes.slice(0, sizes.size() - shape.size())) rows *= size;
   return rows;
-}
-
-template <bool kRun>
-Tensor allocate(c10::SymIntArrayRef sizes, const Tensor& beside, ScalarType type) {
-  if constexpr (kRun) return empty_on(beside.device(), c10::asIntArrayRefUnchecked(sizes), type);
-  return at::empty_symint(sizes, beside.options().dtype(type));
 }
 
 // Presents tensors as the kernels take them. The usual ones pass as they are; the rest are copied.
@@ -126,9 +106,7 @@ class Operands : public Executor {
   }
 
   static norm::Vector view(const Tensor& tensor) {
-    const void* data = tensor.const_data_ptr();
-    TORCH_CHECK(tensor.storage().nbytes() > 0, "a norm's operand has a storage of 0 bytes");
-    return {const_cast<void*>(data), to_dtype(tensor.scalar_type())};
+    return {const_cast<void*>(readable(tensor)), to_dtype(tensor.scalar_type())};
   }
 
   const Tensor& copy(const Tensor& tensor, ScalarType type) {
@@ -156,7 +134,7 @@ std::vector<Tensor> forward(const Tensor& x, const OptionalTensor& residual,
                             at::IntArrayRef shape, double eps, bool centered, bool zero_centered,
                             bool memory_efficient, ScalarType output_type) {
   const c10::SymInt rows = check_shapes(x, weight, bias, shape);
-  check_operand(residual, "the residual", x, x.sym_sizes());
+  check_optional(residual, "the residual", x, x.sym_sizes());
   TORCH_CHECK(to_dtype(output_type) != DType::kAbsent, "a norm cannot return ", output_type);
   TORCH_CHECK_VALUE(!given(residual) || !memory_efficient,
                     "memory_efficient saves nothing beside a residual: the sum is kept anyway");
@@ -201,9 +179,9 @@ std::vector<Tensor> backward(const Tensor& dy, const OptionalTensor& dsum, const
   const c10::SymInt rows = check_shapes(saved, weight, bias, shape);
   const bool reads_mean = centered && !from_output;
   check_operand(dy, "the output's gradient", saved, saved.sym_sizes());
-  check_operand(dsum, "the sum's gradient", saved, saved.sym_sizes());
+  check_optional(dsum, "the sum's gradient", saved, saved.sym_sizes());
   check_operand(rstd, "rstd", saved, {rows});
-  check_operand(reads_mean ? mean : std::nullopt, "the mean", saved, {rows});
+  check_optional(reads_mean ? mean : std::nullopt, "the mean", saved, {rows});
   TORCH_CHECK(!reads_mean || given(mean), "LayerNorm's backward pass needs the mean");
   TORCH_CHECK(!from_output || !given(dsum), "there is no residual with memory_efficient");
   TORCH_CHECK((!needs_dweight || given(weight)) && (!needs_dbias || given(bias)),
@@ -264,7 +242,7 @@ void register_kernels(torch::Library& library) {
 
 }  // namespace
 
-TORCH_LIBRARY(apex, library) {
+TORCH_LIBRARY_FRAGMENT(apex, library) {
   library.def(
       "norm(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, int[] shape, float eps, "
       "bool centered, bool zero_centered, bool memory_efficient, ScalarType output_type) -> "

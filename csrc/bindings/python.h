@@ -3,18 +3,12 @@
 
 #include <torch/csrc/autograd/python_variable.h>
 
-#include <algorithm>
 #include <span>
 
 #include "bindings/executor.h"
+#include "bindings/literal.h"
 
 namespace apex::bindings {
-
-template <size_t N>
-struct Literal {
-  constexpr Literal(const char (&source)[N]) { std::copy_n(source, N, text); }
-  char text[N];
-};
 
 template <Literal kText>
 py::handle interned() {
@@ -54,6 +48,7 @@ class Items {
     if (!owner_) throw py::error_already_set();
   }
 
+  [[nodiscard]] py::handle sequence() const { return owner_; }
   [[nodiscard]] int64_t size() const { return PySequence_Fast_GET_SIZE(owner_.ptr()); }
   py::handle operator[](int64_t i) const { return PySequence_Fast_GET_ITEM(owner_.ptr(), i); }
 

@@ -12,7 +12,10 @@
 namespace apex::bindings {
 
 // Thrown with an operand's position. The caller knows what to call the tensor.
-struct OperandError {
+struct OperandError : std::exception {
+  OperandError(int operand, std::string problem) : operand(operand), problem(std::move(problem)) {}
+  [[nodiscard]] const char* what() const noexcept override { return problem.c_str(); }
+
   int operand;
   std::string problem;
 };
@@ -43,6 +46,35 @@ class Work : public Executor {
     }
     if (!contiguous) line_up(tensors, written, *tensors[lead], result.data);
     return result;
+  }
+
+  // Whether row() accepts a tensor of this kind.
+  static bool takes(const at::Tensor& tensor) {
+    return !tensor.key_set().has_any(kUnsupportedKeys) &&
+           to_dtype(tensor.scalar_type()) != DType::kAbsent &&
+           (tensor.is_cuda() || tensor.is_cpu());
+  }
+
+  // Runs an op on single tensors, whose results are new and dense.
+  template <class Op>
+  void apply_one(const Op& op, const std::array<const at::Tensor*, Op::kOperands>& tensors) {
+    unsigned written = 0;
+    for (int k = 0; k < Op::kOperands; ++k) {
+      if (Op::has(multi_tensor::kWrite, k) && tensors[k] != nullptr) written |= 1U << k;
+    }
+    const std::array rows{row(tensors, written)};
+    run([&](const auto& backend) { apply(backend, op, rows); });
+  }
+
+  // Writes `factor` times the op's sum over two tensors to a new one.
+  template <std::derived_from<multi_tensor::PairTotal> Op>
+  void total(const Op& op, const at::Tensor& x, const at::Tensor& y, const at::Tensor& result,
+             double factor = 1) {
+    const std::array rows{row(std::array{&x, &y}, 0)};
+    const multi_tensor::NormOutputs outputs{.total = result.mutable_data_ptr(),
+                                            .total_dtype = to_dtype(result.scalar_type()),
+                                            .factor = factor};
+    run([&](const auto& backend) { apply(backend, op, rows, {backend, rows, outputs}); });
   }
 
   // data_ptr() without its virtual calls, for a dense tensor. Null if there are no elements.

@@ -5,6 +5,7 @@
 #include <cub/util_device.cuh>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "core/backend.h"
 
@@ -42,6 +43,12 @@ __device__ __forceinline__ void await_prior_kernels() {
 // The one access that is safe before await_prior_kernels(): the L2 cache is coherent.
 __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+inline unsigned block_count(int64_t blocks) {
+  if (!std::in_range<int>(blocks))
+    throw std::length_error("apex: too many elements for one launch");
+  return static_cast<unsigned>(blocks);
 }
 
 struct Grid {

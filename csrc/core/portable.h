@@ -37,6 +37,9 @@ APEX_HD constexpr T round_up(T value, std::type_identity_t<T> multiple) {
 }
 
 template <std::floating_point T>
+inline constexpr T kInfinity = std::numeric_limits<T>::infinity();
+
+template <std::floating_point T>
 APEX_HD bool is_finite(T value) {
   return std::abs(value) <= std::numeric_limits<T>::max();
 }
@@ -44,6 +47,12 @@ APEX_HD bool is_finite(T value) {
 // Unlike fmax, this keeps a NaN from either side.
 template <std::floating_point T>
 APEX_HD T max_or_nan(T a, T b) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::same_as<T, float>) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
+#endif
   return a > b || a != a ? a : b;
 }
 
@@ -53,6 +62,13 @@ APEX_HD void raise_flag(int32_t* flag) {
   *static_cast<volatile int32_t*>(flag) = 1;
 #else
   __atomic_store_n(flag, 1, __ATOMIC_RELAXED);
+#endif
+}
+
+// For what only the GPU can see. As with PyTorch's own assertions, the CUDA context is lost.
+APEX_HD void fail_on_device([[maybe_unused]] const char* message) {
+#ifdef __CUDA_ARCH__
+  __assert_fail(message, __FILE__, __LINE__, "apex");
 #endif
 }
 

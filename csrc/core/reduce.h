@@ -1,4 +1,4 @@
-// How values combine. Zero is the identity of every reduction here.
+// How values combine.
 #pragma once
 
 #include "core/portable.h"
@@ -12,7 +12,11 @@ struct Sum {
   }
 };
 
-// For magnitudes only.
+struct Min {
+  APEX_HD int operator()(int a, int b) const { return a < b ? a : b; }
+};
+
+// NaN wins.
 struct Max {
   template <class T>
   APEX_HD T operator()(T a, T b) const {

@@ -50,9 +50,10 @@ void for_each(int64_t count, Body body) {
 
 // Combines term(0) ... term(count - 1) in an order that depends on `count` alone.
 template <class T, class Combine, class Term>
-T fold(int64_t count, Combine combine, Term term) {
+T fold(int64_t count, Combine combine, Term term, T identity = 0) {
   constexpr int kLanes = 64;  // several registers, to cover the latency of an addition
-  T lanes[kLanes] = {};
+  T lanes[kLanes];
+  for_each(kLanes, [&](int64_t i) { lanes[i] = identity; });
   int64_t first = 0;
   const auto accumulate = [&](int64_t i) { lanes[i] = combine(lanes[i], term(first + i)); };
   for (; first + kLanes <= count; first += kLanes) for_each(kLanes, accumulate);

@@ -44,6 +44,7 @@ enum Access : uint8_t {
   kOptional = 4,  // may be absent
   kUpdate = kRead | kWrite,
   kOptionalRead = kOptional | kRead,
+  kOptionalWrite = kOptional | kWrite,
   kOptionalUpdate = kOptional | kUpdate,
 };
 
@@ -75,12 +76,19 @@ inline constexpr DType kF32 = DType::kFloat32;
 inline constexpr DType kF16 = DType::kFloat16;
 inline constexpr DType kBF16 = DType::kBFloat16;
 
+// The usual pairs, in either order, of an op that converts as it goes.
+using Casts = Signatures<signature(kF32, kF32), signature(kF32, kF16), signature(kF32, kBF16),
+                         signature(kF16, kF16), signature(kF16, kF32), signature(kBF16, kBF16),
+                         signature(kBF16, kF32)>;
+
 template <Access... kAccess>
 struct Elementwise {
   static constexpr int kOperands = sizeof...(kAccess);
   static constexpr int kTerms = 0;  // how many norms the op measures
   // Per GPU thread. Ops that read few operands need more to keep enough bytes in flight.
   static constexpr int kElements = 4;
+  // Per launch. An op on single tensors says 1, and its launch is cheaper for the small table.
+  static constexpr int kMaxRows = std::numeric_limits<int>::max();
   static constexpr bool kBackwards = false;  // the order in which the GPU takes the chunks
   // The dtype combinations that get vector accesses on the GPU. All others work too.
   using FastTypes = Signatures<signature(kF32), signature(kF16), signature(kBF16)>;
@@ -116,6 +124,22 @@ struct MaxNorm {
     return std::abs(value);
   }
   APEX_HD static double finish(double total) { return total; }
+};
+
+struct Total {
+  using Combine = Sum;
+  APEX_HD static double finish(double total) { return total; }
+};
+
+// The base of an op that sums a term over two tensors.
+struct PairTotal : Elementwise<kRead, kRead> {
+  using Norm = Total;
+  static constexpr int kTerms = 1;
+  static constexpr int kElements = 32;
+  static constexpr int kMaxRows = 1;
+  static constexpr bool kBackwards = true;  // ends where a backward pass starts
+  using FastTypes = Signatures<signature(kF32), signature(kF16, kF16), signature(kBF16, kBF16),
+                               signature(kF16, kF32), signature(kBF16, kF32)>;
 };
 
 template <class T, int kCount>
@@ -159,6 +183,7 @@ struct NormOutputs {
   void* total = nullptr;  // [terms]
   DType total_dtype = DType::kFloat64;
   int32_t* overflow = nullptr;
+  double factor = 1;  // of every result
 };
 
 // One partial result per chunk, summed in a fixed order afterwards: reruns are bitwise equal.
@@ -183,7 +208,7 @@ struct Reduction {
 
   APEX_HD void publish(int job, const Terms<double, Op::kTerms>& terms) const {
     for (int k = 0; k < Op::kTerms; ++k) {
-      const double norm = Op::Norm::finish(terms.values[k]);
+      const double norm = Op::Norm::finish(terms.values[k]) * outputs.factor;
       if (job < 0) {
         store_element(outputs.total, outputs.total_dtype, k, norm);
       } else {

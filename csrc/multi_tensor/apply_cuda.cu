@@ -13,10 +13,10 @@ namespace {
 template <class Op>
 struct Table {
   using RowType = Row<Op::kOperands>;
-  static constexpr int kBuckets = 512;
-  static constexpr int kCapacity =
-      (kMaxArgumentBytes - sizeof(Op) - sizeof(Reduction<Op>) - 2 * kBuckets - 64) /
-      (sizeof(RowType) + sizeof(int) + sizeof(uint8_t));
+  static constexpr int kBuckets = std::min(512, Op::kMaxRows);
+  static constexpr int kCapacity = std::min<int>(
+      Op::kMaxRows, (kMaxArgumentBytes - sizeof(Op) - sizeof(Reduction<Op>) - 2 * kBuckets - 64) /
+                        (sizeof(RowType) + sizeof(int) + sizeof(uint8_t)));
 
   Op op;
   Reduction<Op> reduction;
@@ -166,8 +166,7 @@ void launch_rows(const Cuda& cuda, Table<Op>& table) {
     if (row.math_dtype() == kDTypeOf<T>) blocks += chunk_count<Op, Cuda>(row.numel);
   }
   if (blocks == 0) return;
-  if (!std::in_range<int>(blocks)) throw std::length_error("apex: too many elements in one list");
-  table.first_block[table.size] = static_cast<int>(blocks);
+  table.first_block[table.size] = block_count(blocks);
   table.fill_buckets();
   launch(cuda, apply_kernel<Op, T>, {static_cast<unsigned>(blocks), kBlockThreads}, table);
   table.first_chunk += blocks;

@@ -19,9 +19,7 @@ APEX_HD void flag_non_finite(Tile& tile, int32_t* flag, Pick pick) {
 // out = in * factor
 struct Scale : Elementwise<kRead, kWrite> {
   static constexpr int kElements = 8;
-  using FastTypes = Signatures<signature(kF32, kF32), signature(kF32, kF16), signature(kF32, kBF16),
-                               signature(kF16, kF16), signature(kF16, kF32),
-                               signature(kBF16, kBF16), signature(kBF16, kF32)>;
+  using FastTypes = Casts;
 
   Scalar factor;
   int32_t* overflow = nullptr;  // raised by a non-finite input

@@ -1,0 +1,207 @@
+// apex.ops.foreach. The engine takes the rows that it can. ATen takes the others afterwards, one by
+// one: integers, broadcasts, other devices, tensors that autograd follows or that are listed twice.
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty.h>
+
+#include "bindings/module.h"
+#include "bindings/python.h"
+#include "bindings/work.h"
+#include "multi_tensor/arithmetic.h"
+
+namespace apex::bindings {
+namespace {
+
+using at::Tensor;
+using py::handle;
+
+// A list with an item for each tensor, or one item for them all. Items are tensors or numbers.
+class Argument {
+ public:
+  Argument(handle object, const char* name, int64_t length) : name(name), object_(object) {
+    if (!PyList_Check(object.ptr()) && !PyTuple_Check(object.ptr())) return;
+    items_.emplace(object);
+    TORCH_CHECK_VALUE(items_->size() == length, name, " has ", items_->size(),
+                      " items, but there are ", length, " tensors");
+  }
+
+  [[nodiscard]] bool is_list() const { return items_.has_value(); }
+  handle operator[](int64_t i) const { return items_ ? (*items_)[i] : object_; }
+
+  const char* name;
+
+ private:
+  handle object_;
+  std::optional<Items> items_;
+};
+
+template <class Op>
+class ListCall {
+ public:
+  static constexpr int kOperands = Op::kOperands;
+  static constexpr bool kTakesNumbers = Op::has(multi_tensor::kOptional, kOperands - 1);
+  using Arguments = std::array<Argument, kOperands>;  // the tensors to change come first
+
+  explicit ListCall(Arguments arguments, int64_t length) : arguments_(std::move(arguments)) {
+    AddressSet seen(length);
+    for (int64_t i = 0; i < length; ++i) {
+      std::array<const Tensor*, kOperands> tensors{};
+      try {
+        if (read_row(i, tensors) && seen.insert(Work::address(*tensors[0], false))) {
+          add_row(i, tensors, length);
+        } else {
+          left_over_.push_back(i);
+        }
+      } catch (const OperandError& error) {
+        TORCH_CHECK(false, arguments_[error.operand].name, "[", i, "] ", error.problem);
+      }
+    }
+  }
+
+  // `method` is Tensor's own in-place method of the same meaning.
+  void run(Op op, const char* method, const py::dict& keywords) {
+    // What ATen would refuse for its dtypes, it refuses on empty tensors too.
+    for (const int64_t i : left_over_) call_aten(i, method, keywords, true);
+    for (ListWork& work : works_) {
+      if (kTakesNumbers && !arguments_.back().is_list())
+        work.number = as_scalar(work, arguments_.back()[0], arguments_.back().name);
+      work.begin_writes();
+    }
+    for (ListWork& work : works_) {
+      work.write([&](const auto& backend) {
+        if constexpr (kTakesNumbers) {
+          op.number = work.number;
+          op.numbers = work.numbers.empty() ? nullptr : multi_tensor::upload(backend, work.numbers);
+        }
+        apply(backend, op, work.rows);
+      });
+    }
+    for (const int64_t i : left_over_) call_aten(i, method, keywords, false);
+  }
+
+ private:
+  struct ListWork : Work {
+    using Work::Work;
+    std::vector<multi_tensor::Row<kOperands>> rows;
+    Scalar number;
+    std::vector<double> numbers;
+  };
+
+  // False if the row is one for ATen. An operand that is a number stays null.
+  bool read_row(int64_t i, std::array<const Tensor*, kOperands>& tensors) const {
+    bool usual = true;
+    for (int k = 0; k < kOperands; ++k) {
+      const Tensor* tensor = as_tensor(arguments_[k][i]);
+      const bool optional = Op::has(multi_tensor::kOptional, k);
+      if (tensor == nullptr) {
+        if (!optional) throw OperandError{k, "is not a tensor"};
+        continue;
+      }
+      usual &= !is_tracked(*tensor);
+      if (optional && !arguments_[k].is_list() && tensor->dim() == 0) continue;
+      tensors[k] = tensor;
+      usual &= Work::takes(*tensor) && tensor->device() == tensors[0]->device();
+      if (k > 0 && tensor->sizes() != tensors[0]->sizes()) {
+        if (!at::is_expandable_to(tensor->sizes(), tensors[0]->sizes())) {
+          throw OperandError{
+              k, c10::str("has shape ", tensor->sizes(), ", but goes with a tensor of shape ",
+                          tensors[0]->sizes())};
+        }
+        usual = false;
+      }
+    }
+    if (!usual && is_tracked(*tensors[0]) && tensors[0]->is_leaf()) {
+      throw OperandError{0, "is a leaf that requires grad: change it under torch.no_grad()"};
+    }
+    // One tensor for all, unless it is a number, is a broadcast.
+    return usual && (arguments_.back().is_list() || tensors.back() == nullptr);
+  }
+
+  void add_row(int64_t i, const std::array<const Tensor*, kOperands>& tensors, int64_t length) {
+    ListWork& work = works_.on(tensors[0]->device());
+    work.rows.reserve(length);
+    work.rows.push_back(work.row(tensors, 1));
+    work.will_write(*tensors[0]);
+    if (tensors.back() == nullptr && arguments_.back().is_list()) {
+      work.numbers.resize(work.rows.size());
+      work.numbers.back() = as_double(arguments_.back()[i]);
+    }
+  }
+
+  void call_aten(int64_t i, const char* method, const py::dict& keywords, bool on_empty) const {
+    const auto item = [&](int k) {
+      const Tensor* tensor = as_tensor(arguments_[k][i]);
+      if (!on_empty || tensor == nullptr)
+        return py::reinterpret_borrow<py::object>(arguments_[k][i]);
+      return py::cast(
+          at::empty(k > 0 && tensor->dim() == 0 ? at::IntArrayRef{} : at::IntArrayRef(kNone),
+                    tensor->options()));
+    };
+    py::tuple others(kOperands - 1);
+    for (int k = 1; k < kOperands; ++k) others[k - 1] = item(k);
+    item(0).attr(method)(*others, **keywords);
+  }
+
+  static constexpr int64_t kNone = 0;
+
+  const Arguments arguments_;
+  PerDevice<ListWork> works_;
+  std::vector<int64_t> left_over_;
+};
+
+struct Named {
+  handle object;
+  const char* name;
+};
+
+template <class Op>
+void run(const Op& op, const char* method, const py::dict& keywords, handle tensors,
+         std::same_as<Named> auto... others) {
+  const Items items(tensors, "tensors must be an iterable of tensors");
+  ListCall<Op>({Argument(items.sequence(), "tensors", items.size()),
+                Argument(others.object, others.name, items.size())...},
+               items.size())
+      .run(op, method, keywords);
+}
+
+template <class Rule>
+void define_unary(py::module_& module, const char* method) {
+  define(module, c10::str("foreach_", method).c_str(),
+         [method](handle tensors) { run(multi_tensor::Unary<Rule>{}, method, {}, tensors); });
+}
+
+template <class Rule>
+void define_binary(py::module_& module, const char* method) {
+  define(module, c10::str("foreach_", method).c_str(), [method](handle tensors, handle other) {
+    run(multi_tensor::Binary<Rule>{}, method, {}, tensors, Named{other, "other"});
+  });
+}
+
+void define_addition(py::module_& module, const char* method, double sign) {
+  define(module, c10::str("foreach_", method).c_str(),
+         [method, sign](handle tensors, handle other, handle alpha) {
+           run(multi_tensor::Binary<multi_tensor::Add>{{}, {sign * as_double(alpha)}}, method,
+               py::dict(py::arg("alpha") = alpha), tensors, Named{other, "other"});
+         });
+}
+
+}  // namespace
+
+void bind_foreach(py::module_& module) {
+  define_unary<multi_tensor::Abs>(module, "abs_");
+  define_unary<multi_tensor::Exp>(module, "exp_");
+  define_addition(module, "add_", 1);
+  define_addition(module, "sub_", -1);
+  define_binary<multi_tensor::Multiply>(module, "mul_");
+  define_binary<multi_tensor::Divide>(module, "div_");
+  define_binary<multi_tensor::Remainder>(module, "remainder_");
+  define(module, "foreach_lerp_", [](handle tensors, handle ends, handle weight) {
+    run(multi_tensor::Ternary<multi_tensor::Lerp>{}, "lerp_", {}, tensors, Named{ends, "ends"},
+        Named{weight, "weight"});
+  });
+  define(module, "foreach_copy_", [](handle tensors, handle sources, handle non_blocking) {
+    run(multi_tensor::Copy{}, "copy_", py::dict(py::arg("non_blocking") = non_blocking), tensors,
+        Named{sources, "sources"});
+  });
+}
+
+}  // namespace apex::bindings

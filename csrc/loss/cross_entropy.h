@@ -1,0 +1,153 @@
+// Cross-entropy of logits against class indices. Forward reads the logits once and keeps each
+// row's log-sum-exp; backward reads them again and writes the gradient.
+#pragma once
+
+#include "core/exp.h"
+#include "reduce/rows.h"
+
+namespace apex::loss {
+
+struct CrossEntropy {
+  reduce::Rows logits;
+  const int64_t* labels;
+  int64_t ignore_index;
+  double smoothing;
+  // In fp64, so that the softmax of large logits is as exact as if their maximum had been kept.
+  // For a mean, one more element follows the rows': how many were not ignored.
+  double* log_sum_exp;
+
+  [[nodiscard]] APEX_HD bool ignores(int64_t row) const { return labels[row] == ignore_index; }
+  [[nodiscard]] APEX_HD double& divisor() const { return log_sum_exp[logits.count]; }
+};
+
+// Losses and their gradients are in the maths type.
+struct CrossEntropyForward : CrossEntropy {
+  void* losses;
+  void* total;  // null to leave the losses unreduced
+  bool mean;
+};
+
+struct CrossEntropyBackward : CrossEntropy {
+  const void* upstream;
+  int64_t upstream_stride;
+  bool mean;
+  void* dlogits;  // contiguous
+};
+
+// On the CPU the caller checks the labels; on the GPU one that is out of range is an assertion.
+void run(const Cpu& cpu, const CrossEntropyForward& problem);
+void run(const Cpu& cpu, const CrossEntropyBackward& problem);
+void run(const Cuda& cuda, const CrossEntropyForward& problem);
+void run(const Cuda& cuda, const CrossEntropyBackward& problem);
+
+template <class T>
+struct RowLoss : CrossEntropyForward {
+  struct State {
+    T peak = -kInfinity<T>;
+    T mass = 0;  // the sum of exp(logit - peak)
+    T sum = 0;
+  };
+
+  // While every logit so far is -inf, subtracting their peak would give NaN.
+  APEX_HD static T pivot(T peak) { return max_or_nan(peak, std::numeric_limits<T>::lowest()); }
+
+  [[nodiscard]] APEX_HD bool skips(int64_t row) const { return ignores(row); }
+
+  APEX_CALLS_BACK
+  template <class Run>
+  APEX_HD void add(State& state, const Run& run) const {
+    const auto logit = [](T value, int) { return value; };
+    const T peak = run.fold(state.peak, Max{}, logit);
+    const auto weight = [by = pivot(peak)](T value, int) {
+      return softmax_exponential(value - by);
+    };
+    state.mass = state.mass * weight(state.peak, 0) + run.fold(T{0}, Sum{}, weight);
+    state.peak = peak;
+    if (smooths) state.sum += run.fold(T{0}, Sum{}, logit);
+  }
+
+  APEX_HD State operator()(const State& a, const State& b) const {
+    const T peak = max_or_nan(a.peak, b.peak);
+    return {peak,
+            a.mass * softmax_exponential(a.peak - pivot(peak)) +
+                b.mass * softmax_exponential(b.peak - pivot(peak)),
+            a.sum + b.sum};
+  }
+
+  APEX_HD void finish(int64_t row, const State& state) const {
+    const T log_mass = std::log(state.mass);
+    log_sum_exp[row] = static_cast<double>(state.peak) + log_mass;
+    static_cast<T*>(losses)[row] = ignores(row) ? 0 : shortfall(row, state) + log_mass;
+  }
+
+  // How far the target's logit, smoothed, lies below the peak.
+  [[nodiscard]] APEX_HD T shortfall(int64_t row, const State& state) const {
+    const int64_t label = labels[row];
+    if (label < 0 || label >= logits.length) {
+      fail_on_device("cross_entropy: a target is neither a class index nor ignore_index");
+      return std::numeric_limits<T>::quiet_NaN();
+    }
+    const T own =
+        state.peak - load_element<T>(logits.data, logits.dtype, row * logits.stride + label);
+    if (!smooths) return own;
+    const T average = state.peak - state.sum / static_cast<T>(logits.length);
+    return static_cast<T>(1 - smoothing) * own + static_cast<T>(smoothing) * average;
+  }
+
+  bool smooths = smoothing != 0;
+};
+
+// Reduces the losses, as one row.
+template <class T>
+struct TotalLoss : CrossEntropyForward {
+  struct State {
+    double sum = 0;
+    int64_t count = 0;
+  };
+
+  [[nodiscard]] reduce::Rows rows() const { return {losses, kDTypeOf<T>, 1, logits.count, 0}; }
+  [[nodiscard]] APEX_HD static bool skips(int64_t /*row*/) { return false; }
+
+  APEX_CALLS_BACK
+  template <class Run>
+  APEX_HD void add(State& state, const Run& run) const {
+    state.sum += run.fold(T{0}, Sum{}, [](T loss, int) { return loss; });
+    state.count += run.fold(0, Sum{}, [&](T, int i) { return ignores(run.first + i) ? 0 : 1; });
+  }
+
+  APEX_HD State operator()(const State& a, const State& b) const {
+    return {a.sum + b.sum, a.count + b.count};
+  }
+
+  APEX_HD void finish(int64_t /*row*/, const State& state) const {
+    if (mean) divisor() = static_cast<double>(state.count);
+    *static_cast<T*>(total) = static_cast<T>(mean ? state.sum / divisor() : state.sum);
+  }
+};
+
+// The gradient of a row that is not ignored.
+template <class T>
+class RowGradient {
+ public:
+  APEX_HD RowGradient(const CrossEntropyBackward& problem, int64_t row)
+      : scale_(static_cast<const T*>(problem.upstream)[row * problem.upstream_stride] /
+               (problem.mean ? static_cast<T>(problem.divisor()) : 1)),
+        high_(problem.log_sum_exp[row]),
+        low_(problem.log_sum_exp[row] - high_),
+        share_(static_cast<T>(problem.smoothing) / static_cast<T>(problem.logits.length)),
+        label_share_(static_cast<T>(1 - problem.smoothing) + share_) {}
+
+  APEX_HD T operator()(T logit, bool is_label) const {
+    return scale_ *
+           (softmax_exponential(logit - high_ - low_) - (is_label ? label_share_ : share_));
+  }
+
+ private:
+  T scale_;
+  T high_;
+  T low_;
+  T share_;
+  T label_share_;
+};
+
+}  // namespace apex::loss

@@ -1,0 +1,32 @@
+#include "loss/cross_entropy.h"
+#include "reduce/rows_cpu.h"
+
+namespace apex::loss {
+
+void run(const Cpu& cpu, const CrossEntropyForward& problem) {
+  dispatch_number(problem.logits.dtype, [&]<class S, class T = MathOf<S>>(Type<S>) {
+    reduce::reduce_rows<S>(cpu, RowLoss<T>{problem}, problem.logits);
+    const TotalLoss<T> total{problem};
+    if (problem.total != nullptr) reduce::reduce_rows<T>(cpu, total, total.rows());
+  });
+}
+
+void run(const Cpu& cpu, const CrossEntropyBackward& problem) {
+  dispatch_number(problem.logits.dtype, [&]<class S, class T = MathOf<S>>(Type<S>) {
+    const reduce::Rows& rows = problem.logits;
+    reduce::for_each_slice(cpu, rows, [&](int64_t row, int64_t, int64_t begin, int64_t end) {
+      const S* in = rows.start<S>(row);
+      S* out = static_cast<S*>(problem.dlogits) + row * rows.length;
+      if (problem.ignores(row)) return std::fill(out + begin, out + end, S{});
+      const RowGradient<T> gradient(problem, row);
+      simd::for_each(end - begin, [=](int64_t i) {
+        out[begin + i] = narrow<S>(gradient(widen(in[begin + i]), false));
+      });
+      if (const int64_t label = problem.labels[row]; label >= begin && label < end) {
+        out[label] = narrow<S>(gradient(widen(in[label]), true));
+      }
+    });
+  });
+}
+
+}  // namespace apex::loss

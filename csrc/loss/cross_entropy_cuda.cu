@@ -1,0 +1,93 @@
+#include "loss/cross_entropy.h"
+#include "reduce/rows.cuh"
+
+namespace apex::loss {
+namespace {
+
+using reduce::kBatch;
+
+struct GradientArguments {
+  CrossEntropyBackward problem;
+  reduce::Split split;
+};
+
+// A thread takes one batch. Packs follow the gradient's alignment, which the logits may not share.
+template <class S, class T = MathOf<S>>
+__global__ void __launch_bounds__(reduce::kBlockThreads)
+    gradient_kernel(const __grid_constant__ GradientArguments arguments) {
+  constexpr int kLanes = reduce::Slice<S>::kLanes;
+  const auto& [problem, split] = arguments;
+  const reduce::Rows& rows = problem.logits;
+  // Last rows first: the forward pass has left them in the L2 cache.
+  const reduce::Place place(split, gridDim.x - 1 - blockIdx.x);
+  S* out = static_cast<S*>(problem.dlogits) + place.row * rows.length;
+  const reduce::Slice<S> slice(split, out, rows.length, place.slice);
+  const S* in = rows.start<S>(place.row) + slice.column(0);
+  const auto pack_of = [&](int k) { return place.member + (k << arguments.split.team_shift); };
+  await_prior_kernels();
+  if (place.row >= rows.count) return;
+
+  const int64_t label = problem.labels[place.row];
+  const bool ignored = label == problem.ignore_index;
+  const RowGradient<T> gradient(problem, place.row);
+  uint4 bits[kBatch];
+  const auto load = [&](auto read) {
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) {
+      if (!ignored && slice.touches(pack_of(k))) bits[k] = read(pack_of(k));
+    }
+  };
+  if (reinterpret_cast<uintptr_t>(in) % kPackBytes == 0) {
+    load([&](int pack) { return reinterpret_cast<const uint4*>(in)[pack]; });
+  } else {
+    load([&](int pack) { return load_straddling<uint4>(in, pack, slice.lanes(pack)); });
+  }
+
+#pragma unroll
+  for (int k = 0; k < kBatch; ++k) {
+    const int pack = pack_of(k);
+    if (!slice.touches(pack)) continue;
+    const int64_t column = slice.column(pack);
+    T values[kLanes] = {};
+    if (!ignored) {
+      const auto label_lane =
+          static_cast<int>(min(static_cast<uint64_t>(label - column), uint64_t{kLanes}));
+      unpack<S, kLanes>(bits[k], values);
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) values[i] = gradient(values[i], i == label_lane);
+    }
+    if (slice.fills(pack)) {
+      store_pack<kLanes>(out + column, values);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) {
+        if ((slice.lanes(pack) >> i & 1) != 0) out[column + i] = narrow<S>(values[i]);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void run(const Cuda& cuda, const CrossEntropyForward& problem) {
+  dispatch_number(problem.logits.dtype, [&]<class S>(Type<S>) {
+    using T = MathOf<S>;
+    reduce::reduce_rows<S>(cuda, RowLoss<T>{problem}, problem.logits);
+    const TotalLoss<T> total{problem};
+    if (problem.total != nullptr) reduce::reduce_rows<T>(cuda, total, total.rows());
+  });
+}
+
+void run(const Cuda& cuda, const CrossEntropyBackward& problem) {
+  const reduce::Rows& logits = problem.logits;
+  if (logits.count == 0) return;
+  const reduce::Rows written{problem.dlogits, logits.dtype, logits.count, logits.length,
+                             logits.length};
+  reduce::Split split = reduce::Split::fitting(written);
+  split.cut(written, split.packs(written));
+  dispatch_number(logits.dtype, [&]<class S>(Type<S>) {
+    launch(cuda, gradient_kernel<S>, split.grid(logits.count), {problem, split});
+  });
+}
+
+}  // namespace apex::loss

@@ -1,0 +1,140 @@
+// In-place arithmetic over lists. A rule maps an element and its arguments to the new element.
+#pragma once
+
+#include "core/exp.h"
+#include "core/scalar.h"
+#include "multi_tensor/apply.h"
+
+namespace apex::multi_tensor {
+
+struct Abs {
+  template <class T>
+  APEX_HD T operator()(T x) const {
+    return std::abs(x);
+  }
+};
+
+struct Exp {
+  template <class T>
+  APEX_HD T operator()(T x) const {
+    return exponential(x);
+  }
+};
+
+struct Add {
+  double alpha;
+
+  template <class T>
+  APEX_HD T operator()(T x, T y) const {
+    return x + static_cast<T>(alpha) * y;
+  }
+};
+
+struct Multiply {
+  template <class T>
+  APEX_HD T operator()(T x, T y) const {
+    return x * y;
+  }
+};
+
+struct Divide {
+  template <class T>
+  APEX_HD T operator()(T x, T y) const {
+    return x / y;
+  }
+};
+
+// Has the divisor's sign.
+struct Remainder {
+  template <class T>
+  APEX_HD T operator()(T x, T y) const {
+    const T rest = std::fmod(x, y);
+    return rest != 0 && (rest < 0) != (y < 0) ? rest + y : rest;
+  }
+};
+
+// Goes from the nearer end, so that weights 0 and 1 are exact.
+struct Lerp {
+  template <class T>
+  APEX_HD T operator()(T x, T end, T weight) const {
+    const bool near_start = std::abs(weight) < static_cast<T>(0.5);
+    return (near_start ? x : end) + (near_start ? weight : weight - 1) * (end - x);
+  }
+};
+
+// Puts a number for each row on the device, through a kernel argument as the rows themselves go.
+struct Upload {
+  static constexpr int kCapacity = kMaxTaskBytes / sizeof(double);
+
+  double* destination;
+  double values[kCapacity];
+
+  APEX_HD void operator()(int i) const { destination[i] = values[i]; }
+};
+
+template <class Backend>
+const double* upload(const Backend& backend, std::span<const double> values) {
+  double* result = backend.scratch.template allocate<double>(std::ssize(values));
+  for (size_t first = 0; first < values.size(); first += Upload::kCapacity) {
+    const int count = std::min<size_t>(Upload::kCapacity, values.size() - first);
+    Upload task;
+    task.destination = result + first;
+    std::copy_n(&values[first], count, task.values);
+    run_each(backend, task, count);
+  }
+  return result;
+}
+
+// A rule's last argument is a number where its operand is absent.
+template <class Rule, Access... kArguments>
+struct InPlace : Elementwise<kUpdate, kArguments...> {
+  static constexpr int kElements = 8;
+  using FastTypes =
+      Signatures<signature(kF32), signature(kF16, kF16, kF16), signature(kBF16, kBF16, kBF16),
+                 signature(kF32, kF16), signature(kF32, kBF16)>;
+
+  Rule rule;
+  Scalar number;
+  const double* numbers = nullptr;  // one for each row, in place of `number`
+
+  template <class Tile, class T = typename Tile::Value>
+  APEX_HD void operator()(Tile& tile) const {
+    if constexpr (sizeof...(kArguments) > 0) {
+      if (tile.dtype(sizeof...(kArguments)) == DType::kAbsent) {
+        const T value = numbers != nullptr ? static_cast<T>(numbers[tile.row]) : number.get<T>();
+        tile.each([value](auto&... operands) { last_of(operands...) = value; });
+      }
+    }
+    tile.each([rule = rule](T& x, auto... arguments) { x = rule(x, arguments...); });
+  }
+
+ private:
+  template <class First, class... Rest>
+  APEX_HD static First& last_of(First& first, Rest&... rest) {
+    if constexpr (sizeof...(Rest) == 0) {
+      return first;
+    } else {
+      return last_of(rest...);
+    }
+  }
+};
+
+// Converts as it goes.
+struct Copy : Elementwise<kWrite, kRead> {
+  static constexpr int kElements = 8;
+  using FastTypes = Casts;
+
+  template <class Tile, class T = typename Tile::Value>
+  APEX_HD void operator()(Tile& tile) const {
+    tile.each([](T& to, T from) { to = from; });
+  }
+};
+
+template <class Rule>
+using Unary = InPlace<Rule>;
+template <class Rule>
+using Binary = InPlace<Rule, kOptionalRead>;
+template <class Rule>
+using Ternary = InPlace<Rule, kRead, kOptionalRead>;
+
+}  // namespace apex::multi_tensor

@@ -1,0 +1,167 @@
+// The CUDA traversal of rows.h. Slices leave their states in memory, and a second kernel combines
+// them in a fixed order, so reruns are bitwise equal.
+#pragma once
+
+#include <cub/block/block_reduce.cuh>
+#include <cub/warp/warp_reduce.cuh>
+
+#include "reduce/split.cuh"
+
+namespace apex::reduce {
+
+inline constexpr int kWarpShift = 5;
+
+template <class S>
+struct PackRun {
+  static constexpr int kLanes = Slice<S>::kLanes;
+
+  __device__ PackRun(const uint4& bits, int64_t first, uint32_t lanes)
+      : first(first), lanes(lanes) {
+    unpack<S, kLanes>(bits, values);
+  }
+
+  template <class Result, class Combine, class Term>
+  __device__ Result fold(Result total, Combine combine, Term term) const {
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      if ((lanes >> i & 1) != 0) total = combine(total, term(values[i], i));
+    }
+    return total;
+  }
+
+  MathOf<S> values[kLanes];
+  int64_t first;
+  uint32_t lanes;
+};
+
+// For teams of up to a warp, and of a block. The result is valid in the team's first thread.
+template <int kShift = kWarpShift, class Op, class State>
+__device__ __forceinline__ State reduce_team(const Op& op, const State& state, int team_shift) {
+  if constexpr (kShift > 0) {
+    if (team_shift != kShift) return reduce_team<kShift - 1>(op, state, team_shift);
+    using WarpReduce = cub::WarpReduce<State, 1 << kShift>;
+    typename WarpReduce::TempStorage unused;  // a power-of-two team only shuffles
+    return WarpReduce(unused).Reduce(state, op);
+  } else {
+    if (team_shift == 0) return state;
+    using BlockReduce = cub::BlockReduce<State, kBlockThreads>;
+    __shared__ typename BlockReduce::TempStorage storage;
+    return BlockReduce(storage).Reduce(state, op);
+  }
+}
+
+// Where each slice's state goes: straight to the op, if it is the row's only one.
+template <class Op>
+struct Results {
+  using State = typename Op::State;
+
+  Results(const Cuda& cuda, const Op& op, int64_t rows, int slices)
+      : op(op),
+        rows(rows),
+        slices(slices),
+        partials(slices > 1 ? cuda.scratch.allocate<State>(rows * slices) : nullptr) {}
+
+  __device__ void put(int64_t row, int slice, const State& state) const {
+    if (slices == 1) return op.finish(row, state);
+    partials[row * slices + slice] = state;
+  }
+
+  [[nodiscard]] __host__ __device__ Split finishing_split() const {
+    return {slices > kBatch * kWarpSize ? kBlockShift : slices > kWarpSize / 2 ? kWarpShift : 2};
+  }
+
+  Op op;
+  int64_t rows;
+  int slices;
+  State* partials;
+};
+
+template <class Op>
+__global__ void __launch_bounds__(kBlockThreads)
+    finish_kernel(const __grid_constant__ Results<Op> results) {
+  const Split split = results.finishing_split();
+  const Place place(split, blockIdx.x);
+  const Op& op = results.op;
+  await_prior_kernels();
+  typename Op::State state;
+  const int slices = place.row < results.rows ? results.slices : 0;
+#pragma unroll kBatch
+  for (int i = place.member; i < slices; i += split.team_size()) {
+    state = op(state, results.partials[place.row * slices + i]);
+  }
+  state = reduce_team(op, state, split.team_shift);
+  if (place.member == 0 && place.row < results.rows) op.finish(place.row, state);
+}
+
+template <class Op>
+void finish(const Cuda& cuda, const Results<Op>& results) {
+  if (results.slices == 1) return;
+  launch(cuda, finish_kernel<Op>, results.finishing_split().grid(results.rows), results);
+}
+
+template <class Op>
+struct RowArguments {
+  Results<Op> results;
+  Rows rows;
+  Split split;
+};
+
+template <class S, class Op>
+__global__ void __launch_bounds__(kBlockThreads)
+    row_kernel(const __grid_constant__ RowArguments<Op> arguments) {
+  const auto& [results, rows, split] = arguments;
+  const Op& op = results.op;
+  const Place place(split, blockIdx.x);
+  const S* row = rows.template start<S>(place.row);
+  const Slice<S> slice(split, row, rows.length, place.slice);
+  const auto* packs = reinterpret_cast<const uint4*>(row + slice.column(0));
+  const int team = split.team_size();
+  await_prior_kernels();
+
+  typename Op::State state;
+  if (place.row < rows.count && !op.skips(place.row)) {
+    for (int first = place.member; slice.reaches(first); first += kBatch * team) {
+      uint4 bits[kBatch];
+#pragma unroll
+      for (int k = 0; k < kBatch; ++k) {
+        if (slice.touches(first + k * team)) bits[k] = packs[first + k * team];
+      }
+#pragma unroll
+      for (int k = 0; k < kBatch; ++k) {
+        const int pack = first + k * team;
+        if (slice.fills(pack)) {
+          op.add(state, PackRun<S>(bits[k], slice.column(pack), slice.kAllLanes));
+        } else if (slice.touches(pack)) {
+          op.add(state, PackRun<S>(bits[k], slice.column(pack), slice.lanes(pack)));
+        }
+      }
+    }
+  }
+  state = reduce_team(op, state, split.team_shift);
+  if (place.member == 0 && place.row < rows.count) results.put(place.row, place.slice, state);
+}
+
+// Enough to fill an H100 twice.
+inline constexpr int64_t kWantedBlocks = 2048;
+
+inline Split reducing_split(const Rows& rows) {
+  Split split = Split::fitting(rows);
+  if (split.team_shift > kWarpShift) {
+    // A warp needs no barrier, and pays for its reduction once in several batches.
+    const bool warps_suffice = rows.count >= 2 * kWantedBlocks && split.team_shift < kBlockShift;
+    split.team_shift = warps_suffice ? kWarpShift : kBlockShift;
+  }
+  split.cut(rows, std::max<int64_t>(kWantedBlocks / rows.count, 1));
+  return split;
+}
+
+template <class S, class Op>
+void reduce_rows(const Cuda& cuda, const Op& op, const Rows& rows) {
+  if (rows.count == 0) return;
+  const Split split = reducing_split(rows);
+  const Results<Op> results(cuda, op, rows.count, split.slices);
+  launch(cuda, row_kernel<S, Op>, split.grid(rows.count), {results, rows, split});
+  finish(cuda, results);
+}
+
+}  // namespace apex::reduce

@@ -1,0 +1,88 @@
+import math
+
+import pytest
+import torch
+from support import Guarded, each_dtype, exact, needs_gpu
+
+from apex import ops
+
+
+def check(x, dim, keepdim=False):
+    for ours, theirs in ((ops.argmax, torch.argmax), (ops.argmin, torch.argmin)):
+        result = ours(x, dim, keepdim)
+        assert (result.dtype, result.device) == (torch.int64, x.device)
+        torch.testing.assert_close(result.cpu(), theirs(exact(x), dim, keepdim), rtol=0, atol=0)
+
+
+# Short, medium and long rows; few and many; then each of those along an inner or outer axis.
+SHAPES = [(1,), (7,), (300_001,), (1000, 1), (3001, 10), (257, 33), (67, 130), (4100, 1031)]
+SHAPES += [(5, 4099), (3, 70_001), (70_001, 3), (20_000, 16), (3, 150, 136), (2, 21, 33, 35)]
+
+
+@each_dtype()
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_every_axis(device, dtype, shape):
+    x = torch.randn(shape, device=device, dtype=dtype)
+    for dim in [None, *range(len(shape))]:
+        check(x, dim)
+
+
+@each_dtype()
+@pytest.mark.parametrize("shape", [(40, 9), (37, 1001), (8, 70_008), (5, 150, 64)], ids=str)
+@pytest.mark.parametrize("rare", [0.0, -0.0, math.nan, math.inf, -math.inf])
+def test_ties_give_the_first_and_nan_wins(device, dtype, shape, rare):
+    x = torch.randint(-2, 1, shape).to(dtype).masked_fill(torch.rand(shape) < 0.02, rare)
+    for dim in [None, *range(len(shape))]:
+        check(x.to(device), dim)
+
+
+@pytest.mark.parametrize("value", [-math.inf, math.inf, math.nan])
+@pytest.mark.parametrize("shape", [(9, 10), (2, 100_000), (5000, 8)], ids=str)
+def test_a_constant_row_gives_zero(device, value, shape):
+    x = torch.full(shape, value, device=device)
+    for function in (ops.argmax, ops.argmin):
+        assert not function(x, 0).any()
+        assert not function(x, 1).any()
+
+
+@each_dtype()
+@pytest.mark.parametrize("offset", [1, 3, 8])
+def test_neighbouring_memory_is_not_read(device, dtype, offset):
+    for shape in [(33, 5), (9, 77), (3, 9001), (40, 64)]:
+        x = Guarded()(torch.randn(shape, device=device, dtype=dtype), offset)
+        check(x, 0)
+        check(x, 1)
+
+
+def test_any_layout(device):
+    base = torch.randn(4, 6, 10, 24, device=device)
+    views = [base.to(memory_format=torch.channels_last), base.permute(3, 1, 0, 2), base[..., ::2]]
+    views += [base[:, 1:5, :, :17], base[:1].expand(3, -1, -1, -1), base[:, -1], base[0, 0].T]
+    views += [base[..., :1].expand(-1, -1, -1, 5), base[..., 3:4]]
+    for x in views:
+        for dim in [None, *range(-x.dim(), 0)]:
+            check(x, dim, keepdim=True)
+
+
+def test_scalars_integers_and_no_rows(device):
+    check(torch.tensor(3.0, device=device), None)
+    check(torch.tensor(3.0, device=device), -1, keepdim=True)
+    check(torch.randint(9, (5, 7), device=device), 1)
+    check(torch.empty(0, 5, device=device), 1)
+
+
+@pytest.mark.parametrize("dim", [None, 0, 2])
+def test_an_empty_or_absent_axis_is_an_error(device, dim):
+    with pytest.raises(IndexError, match=r"over no elements|out of range"):
+        ops.argmax(torch.empty(0, 5, device=device), dim)
+
+
+@needs_gpu
+@pytest.mark.huge
+def test_indices_past_32_bits():
+    x = torch.zeros(2**32 + 16, device="cuda", dtype=torch.bfloat16)
+    x[-3], x[2**31 + 8] = 1, -1
+    assert (ops.argmax(x).item(), ops.argmin(x).item()) == (2**32 + 13, 2**31 + 8)
+    assert ops.argmax(x.view(-1, 2), 0).tolist() == [0, 2**31 + 6]
+    assert ops.argmax(x.view(-1, 16), 1)[-1].item() == 13
+    assert ops.argmax(x.view(16, -1), 0)[-3].item() == 15

@@ -1,0 +1,183 @@
+import math
+
+import pytest
+import torch
+from support import (
+    DTYPES,
+    Guarded,
+    assert_close,
+    assert_same_bits,
+    each_dtype,
+    exact,
+    forbid_sync,
+    needs_gpu,
+)
+
+from apex.ops import foreach
+
+SHAPES = [(), (0,), (7,), (33, 100), (2048,), (20_001,)]
+BINARY = ["add_", "sub_", "mul_", "div_", "remainder_"]
+
+
+def draw(device, dtypes=(torch.float32,), shapes=SHAPES):
+    return [torch.randn(s, device=device, dtype=dtype) for dtype in dtypes for s in shapes]
+
+
+def check(name, tensors, *arguments, **options):
+    def item(argument, i):
+        value = argument[i] if isinstance(argument, list) else argument
+        return exact(value) if isinstance(value, torch.Tensor) else value
+
+    rows = [[exact(x), *(item(a, i) for a in arguments)] for i, x in enumerate(tensors)]
+    getattr(foreach, name)(tensors, *arguments, **options)
+    for x, (before, *others) in zip(tensors, rows, strict=True):
+        expected = getattr(before.clone(), name)(*others, **options)
+        cancels = name in ("add_", "sub_", "lerp_") and x.numel() > 0
+        assert_close(x, expected, scale=4 if cancels else None)
+
+
+@each_dtype()
+@pytest.mark.parametrize("name", ["abs_", "exp_"])
+def test_unary(device, dtype, name):
+    check(name, draw(device, [dtype]))
+
+
+@each_dtype()
+@pytest.mark.parametrize("name", [*BINARY, "lerp_"])
+@pytest.mark.parametrize("form", ["number", "tensor", "cpu tensor", "numbers", "tensors"])
+def test_each_form_of_the_last_argument(device, dtype, name, form):
+    tensors = draw(device, [dtype])
+    other = {
+        "number": -0.75,
+        "tensor": torch.tensor(0.375, device=device),
+        "cpu tensor": torch.tensor(3),
+        "numbers": [2, -0.5, 0.25, 0.75, -1, 1.5],
+        "tensors": draw(device, [dtype]),
+    }[form]
+    check(name, tensors, *([draw(device, [dtype])] if name == "lerp_" else []), other)
+
+
+@pytest.mark.parametrize("name", ["add_", "sub_"])
+def test_alpha(device, name):
+    check(name, draw(device), draw(device), alpha=-0.3)
+    check(name, draw(device), torch.tensor(2.0, device=device), alpha=0.5)
+
+
+@each_dtype()
+def test_every_pair_of_dtypes(device, dtype):
+    for name, extra in [("copy_", ()), ("mul_", ()), ("lerp_", (0.25,))]:
+        check(name, draw(device, DTYPES), draw(device, [dtype] * 4), *extra)
+
+
+def test_thousands_of_tensors_with_a_number_each(device):
+    tensors = list(torch.ones(9000, 3, device=device))
+    foreach.mul_(tensors, list(range(9000)))
+    assert torch.stack(tensors)[:, 2].tolist() == list(range(9000))
+
+
+def test_exp_over_its_whole_range(device):
+    x = torch.cat([torch.linspace(-110, 88.7, 99_999), torch.tensor([-math.inf, math.nan, 1e30])])
+    result = x.to(device, copy=True)
+    foreach.exp_([result])
+    assert_close(result, x.double().exp(), roundings=4, scale=2**-126)
+
+
+def test_a_remainder_has_the_sign_of_the_divisor(device):
+    x = torch.tensor([7.0, -7, 7, -7, 6, 1, 2**30], device=device)
+    foreach.remainder_([x], [torch.tensor([3.0, 3, -3, -3, -3, 0, 3], device=device)])
+    assert x.nan_to_num(99).tolist() == [1, 2, -2, -1, 0, 99, 1]
+
+
+@pytest.mark.parametrize("weight", [0, 1])
+def test_the_ends_of_lerp_are_exact(device, weight):
+    tensors, ends = draw(device), draw(device)
+    expected = [x.clone() for x in (ends if weight else tensors)]
+    foreach.lerp_(tensors, ends, weight)
+    assert_same_bits(tensors, expected)
+
+
+def test_any_layout(device):
+    guarded, (a, b, c, d) = Guarded(), draw(device, shapes=[(60, 60)] * 4)
+    gaps = c[:, 1::2].clone()
+    check("add_", [guarded(a, 1), b.T, c[:, ::2]], [guarded(d, 3), d, d[:, :30]])
+    guarded.check()
+    assert_same_bits(c[:, 1::2], gaps)
+
+
+def test_integers_broadcasts_and_other_devices(device):
+    counts, x = torch.arange(4, device=device), torch.ones(2, 4, device=device)
+    foreach.add_([counts, x], [counts.clone(), counts.clone()])
+    assert (counts.tolist(), x.tolist()) == ([0, 2, 4, 6], [[1, 2, 3, 4]] * 2)
+    foreach.copy_([x, counts], [torch.zeros(2, 4), torch.full((4,), 2.5)])
+    assert (counts.tolist(), x.any().item()) == ([2] * 4, False)
+
+
+def test_a_tensor_that_is_listed_twice_changes_twice(device):
+    x = torch.ones(50_000, device=device)
+    foreach.mul_([x, x], [2, 3])
+    foreach.add_((t for t in [x]), [x])
+    assert x.unique().tolist() == [12]
+
+
+def test_autograd(device):
+    weight = torch.ones(3, device=device, requires_grad=True)
+    with pytest.raises(RuntimeError, match=r"tensors\[0\] is a leaf that requires grad"):
+        foreach.mul_([weight], 2)
+    tracked = weight * 2
+    foreach.mul_([tracked], 3)
+    assert torch.autograd.grad(tracked.sum(), weight)[0].tolist() == [6] * 3
+    stale = weight.square().sum()
+    with torch.no_grad():
+        foreach.mul_([weight], 2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
+def test_an_error_comes_before_any_write(device):
+    x, y = torch.ones(2, 4, device=device)
+    for tensors, other, message in [
+        ([x, y], [x], "other has 1 items, but there are 2"),
+        ([x, y], [2, torch.ones(5, device=device)], r"other\[1\] has shape \[5\]"),
+        ([x, None], 2, r"tensors\[1\] is not a tensor"),
+        ([x, y], [2, "3"], "must be real number"),
+        ([x, y.long()], 0.5, "can't be cast"),
+        ([x, y[:1].expand(4)], 2, "expanded view"),
+    ]:
+        with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
+            foreach.mul_(tensors, other)
+    foreach.mul_([], 2)
+    assert x.tolist() == y.tolist() == [1] * 4
+
+
+def test_inside_a_compiled_function(device):
+    @torch.compile(backend="aot_eager")
+    def doubled(x):
+        y = x + 1
+        foreach.mul_([y], 2)
+        return y + 1
+
+    assert doubled(torch.ones(2, device=device)).tolist() == [5, 5]
+
+
+@needs_gpu
+def test_a_graph_follows_a_tensor_weight():
+    x, end, weight = (
+        torch.full(s, v, device="cuda") for s, v in [((9,), 0.0), ((9,), 8.0), ((), 0.5)]
+    )
+    with forbid_sync():
+        foreach.lerp_([x], [end], weight)
+        foreach.mul_([x], [1])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        foreach.lerp_([x], [end], weight)
+    weight.fill_(0.25)
+    graph.replay()
+    assert x.unique().tolist() == [5]
+
+
+@needs_gpu
+@pytest.mark.huge
+def test_more_than_2_to_the_31_elements():
+    x = torch.ones(2**31 + 9, device="cuda", dtype=torch.bfloat16)
+    foreach.add_([x], [x], alpha=2)
+    assert x[[0, 2**30, -1]].tolist() == [3] * 3
