@@ -10,7 +10,7 @@ INSTALL = $(PYTHON) -m pip install --quiet --disable-pip-version-check
 SOURCES := $(shell find csrc -type f)
 TORCH_FREE_HOST_SOURCES := $(filter-out csrc/bindings/%,$(filter %.cpp,$(SOURCES)))
 
-.PHONY: build demo test bench lint format requirements lint-requirements
+.PHONY: build demo test test-install bench lint format requirements lint-requirements
 
 build: requirements
 	$(RUN) $(PYTHON) setup.py --quiet build_ext --inplace
@@ -20,6 +20,9 @@ demo: build
 
 test: build
 	$(RUN) $(PYTHON) -m pytest $(ARGS)
+
+test-install: requirements
+	$(RUN) $(PYTHON) -m pytest tests/install $(ARGS)
 
 bench: build
 	$(RUN) $(PYTHON) -m benchmarks $(ARGS)

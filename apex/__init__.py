@@ -1,7 +1,6 @@
 """Fused optimizers, gradient clipping and norms for PyTorch."""
 
-import torch  # noqa: F401  (loads the libraries that apex._C links against)
+from apex import _build  # noqa: F401  # isort: skip  (must come before apex._C is loaded)
+from apex import multi_tensor_apply, normalization, ops, optimizers
 
-from apex import multi_tensor_apply, normalization, optimizers
-
-__all__ = ["multi_tensor_apply", "normalization", "optimizers"]
+__all__ = ["multi_tensor_apply", "normalization", "ops", "optimizers"]
