@@ -4,6 +4,8 @@ from typing import TypeAlias
 from torch import Tensor, dtype
 from torch.optim import Optimizer
 
+from apex._distributed import GradNormGroup
+
 _Lists: TypeAlias = Sequence[Sequence[Tensor]]
 _Scalar: TypeAlias = float | Tensor
 _Operand: TypeAlias = _Scalar | Sequence[float] | Sequence[Tensor]
@@ -20,7 +22,12 @@ novograd_step = adam_step
 sgd_step = adam_step
 
 def clip_grad_norm_(
-    parameters: Iterable[Tensor], max_norm: _Scalar, norm_type: float, error_if_nonfinite: bool, /
+    parameters: Iterable[Tensor],
+    max_norm: _Scalar,
+    norm_type: float,
+    error_if_nonfinite: bool,
+    group: GradNormGroup,
+    /,
 ) -> Tensor: ...
 def norm(
     x: Tensor,

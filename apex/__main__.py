@@ -41,7 +41,7 @@ def check_adam(device: str) -> None:
     start, grad = torch.randn(2, *SHAPE, device=device)
 
     def step(optimizer: type[FusedAdam | torch.optim.AdamW]) -> Tensor:
-        weight = start.clone()
+        weight: Tensor = start.clone()
         weight.grad = grad.clone()
         optimizer([weight], lr=0.1, weight_decay=0.1).step()
         return weight

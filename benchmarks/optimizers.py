@@ -1,5 +1,6 @@
 """Optimizer steps and list operations, through the public Python methods."""
 
+import atexit
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,6 +8,9 @@ from functools import partial
 
 import amp_C
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 
 from apex import optimizers
 from apex.contrib.clip_grad import clip_grad_norm_
@@ -30,6 +34,7 @@ class Recipe:
     scaler: bool = False
     dtype: torch.dtype = torch.float32
     group_each: bool = False
+    sharded: bool = False
 
 
 _adamw = (
@@ -81,6 +86,19 @@ def random_params(shapes: Shapes, device: str, dtype: torch.dtype = torch.float3
     return params
 
 
+def as_fsdp2_leaves_them(params: list, device: str) -> list:
+    """One rank's DTensors, which cost the host what any rank's do, but for the collective."""
+    if not dist.is_initialized():
+        backend = "nccl" if device == "cuda" else "gloo"
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        atexit.register(dist.destroy_process_group)
+    mesh = init_device_mesh(device, (1,))
+    shards = [DTensor.from_local(p, mesh, [Shard(0)]) for p in params]
+    for shard, p in zip(shards, params, strict=True):
+        shard.grad = DTensor.from_local(p.grad, mesh, [Shard(0)])
+    return shards
+
+
 def total_norm(tensors: list) -> float:
     return torch.stack(torch._foreach_norm(tensors, 2, torch.float64)).norm().item()
 
@@ -94,7 +112,12 @@ def started_scaler(cls: type, device: str, scale: float) -> torch.amp.GradScaler
 def our_step(recipe: Recipe, shapes: Shapes, device: str) -> Call:
     params = random_params(shapes, device, recipe.dtype)
     groups = [{"params": [p]} for p in params] if recipe.group_each else params
-    optimizer = recipe.ours(groups, **recipe.options, max_grad_norm=1.0 if recipe.clip else None)
+    optimizer = recipe.ours(
+        as_fsdp2_leaves_them(params, device) if recipe.sharded else groups,
+        **recipe.options,
+        max_grad_norm=1.0 if recipe.clip else None,
+        grad_norm_group="world" if recipe.sharded else None,  # a collective even on one rank
+    )
     scaler = started_scaler(optimizers.FusedGradScaler, device, LOSS_SCALE)
 
     def scaled_step() -> None:
@@ -117,6 +140,8 @@ def torch_step(recipe: Recipe, shapes: Shapes, device: str) -> Call:
     params = random_params(shapes, device, recipe.dtype)
     has_masters = recipe.dtype != torch.float32
     masters = random_params(shapes, device) if has_masters else params
+    if recipe.sharded:
+        masters = as_fsdp2_leaves_them(masters, device)
     groups = [{"params": [p]} for p in masters] if recipe.group_each else masters
     optimizer = recipe.theirs(groups, **recipe.options)
     # A scale of 1, or unscaling the same gradients again and again would leave only zeros.
@@ -222,6 +247,9 @@ def cases(device: str) -> Iterator[Case]:
     yield step_case(
         "adamw, a group per tensor", "resnet", Recipe(28, *_adamw, group_each=True), None
     )
+    for model in models:
+        recipe = Recipe(32, *_adamw, clip=True, sharded=True)
+        yield step_case("dtensor clip+adamw", model, recipe, 2 * (40 + 0.35 * len(MODELS[model])))
     for name, (size, lists, ours, theirs) in LIST_OPERATIONS.items():
         for model in models:
             yield case(

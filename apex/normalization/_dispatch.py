@@ -1,6 +1,7 @@
 """The one way into the norm kernels, for every module, function and adapter."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -46,6 +47,21 @@ def normalize(
             autocast=autocast,
         )
         return results
+
+    if type(input) is not Tensor and hasattr(input, "placements"):
+        from apex.normalization._sharded import on_shards  # DTensor is slow to import
+
+        local = partial(
+            normalize,
+            shape=shape,
+            eps=eps,
+            memory_efficient=memory_efficient,
+            centered=centered,
+            zero_centered=zero_centered,
+            mixed=mixed,
+            autocast=autocast,
+        )
+        return on_shards(local, len(shape), input, weight, bias, residual)  # type: ignore[arg-type]
 
     dtype = output_dtype(input, weight, mixed)
     if autocast and is_autocast_on(input) and input.dtype != torch.float64:

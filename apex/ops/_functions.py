@@ -1,4 +1,5 @@
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -11,11 +12,17 @@ from apex._routing import is_autocast_on, needs_standard_operators
 _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
-# Only torch.ops can be traced. apex._C has the same operators, without the cost of boxing.
-if TYPE_CHECKING:
-    from apex import _C as _traceable
-else:
-    _traceable = torch.ops.apex
+
+class _Operators(Protocol):
+    argmax: Callable[..., Tensor]
+    dot: Callable[..., Tensor]
+    smooth_l1: Callable[..., Tensor]
+    cross_entropy: Callable[..., tuple[Tensor, Tensor]]
+
+
+def _operators() -> _Operators:
+    """Only torch.ops can be traced. apex._C has the same operators, without the cost of boxing."""
+    return torch.ops.apex if torch.compiler.is_compiling() else _C
 
 
 def _goes_to_torch(x: Tensor, y: Tensor) -> bool:
@@ -36,7 +43,7 @@ def _widened(x: Tensor) -> Tensor:
 def _arg_extreme(x: Tensor, dim: int | None, keepdim: bool, least: bool) -> Tensor:
     if _goes_to_torch(x, x) or not x.is_floating_point():
         return (torch.argmin if least else torch.argmax)(x, dim, keepdim)
-    return (_traceable if torch.compiler.is_compiling() else _C).argmax(x, dim, keepdim, least)
+    return _operators().argmax(x, dim, keepdim, least)
 
 
 def argmax(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
@@ -61,7 +68,7 @@ def dot(x: Tensor, y: Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor
         if dtype.is_floating_point:
             math = torch.promote_types(math, torch.float32)
         return torch.dot(x.to(math), y.to(math)).to(dtype)
-    return (_traceable if torch.compiler.is_compiling() else _C).dot(x, y, dtype)
+    return _operators().dot(x, y, dtype)
 
 
 def smooth_l1_loss(
@@ -77,8 +84,7 @@ def smooth_l1_loss(
     if unusual or _goes_to_torch(input, target):
         loss = F.smooth_l1_loss(_widened(input), _widened(target), reduction=reduction, beta=beta)
         return loss.to(dtype)
-    operators = _traceable if torch.compiler.is_compiling() else _C
-    return operators.smooth_l1(input, target, code, beta, dtype)
+    return _operators().smooth_l1(input, target, code, beta, dtype)
 
 
 def cross_entropy(
@@ -103,5 +109,4 @@ def cross_entropy(
             reduction=reduction,
             label_smoothing=label_smoothing,
         )
-    operators = _traceable if torch.compiler.is_compiling() else _C
-    return operators.cross_entropy(input, target, ignore_index, code, label_smoothing)[0]
+    return _operators().cross_entropy(input, target, ignore_index, code, label_smoothing)[0]

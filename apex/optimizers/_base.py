@@ -1,12 +1,13 @@
 """What all fused optimizers share. The step itself is one call into C++."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, TypeVar, overload
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
+from apex._distributed import GradNormGroup, checked_group
 from apex.optimizers import _checkpoint
 from apex.optimizers._state import Group, State, StateLayout
 
@@ -41,6 +42,7 @@ class FusedOptimizer(Optimizer):
     _layout: ClassVar[StateLayout]
     # Attributes that change the formula, by the key under which a checkpoint records each.
     _modes: ClassVar[Mapping[str, str]]
+    _needs_whole_tensors: ClassVar[bool] = False
 
     grad_norm: Tensor | None = None
     _skipped: Tensor | None = None
@@ -50,11 +52,13 @@ class FusedOptimizer(Optimizer):
         params: ParamsT,
         defaults: Group,
         max_grad_norm: float | None,
+        grad_norm_group: GradNormGroup,
         master_weights: bool,
         capturable: bool,
     ) -> None:
         if max_grad_norm is not None and not max_grad_norm >= 0:
             raise ValueError(f"max_grad_norm must not be negative, but is {max_grad_norm}")
+        self.grad_norm_group = checked_group(grad_norm_group)
         self.master_weights = master_weights
         self.capturable = capturable
         super().__init__(params, defaults)
@@ -85,6 +89,13 @@ class FusedOptimizer(Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         self._check_group({**self.defaults, **param_group})
         super().add_param_group(param_group)
+        flat = any(getattr(p, "_fsdp_flattened", False) for p in param_group["params"])
+        if flat and self._needs_whole_tensors:
+            del self.param_groups[-1]
+            raise ValueError(
+                f"{type(self).__name__} needs each tensor's own norm, which FSDP1's flat shards "
+                "hide: use torch.distributed.fsdp.fully_shard"
+            )
         param_group.setdefault("step", 0)
         if self.capturable:
             self._move_scalars_to_device()
@@ -93,8 +104,12 @@ class FusedOptimizer(Optimizer):
         _check_options(group)
 
     @property
+    def _params(self) -> Iterator[Tensor]:
+        return (param for group in self.param_groups for param in group["params"])
+
+    @property
     def _device(self) -> torch.device | None:
-        return next((p.device for group in self.param_groups for p in group["params"]), None)
+        return next((param.device for param in self._params), None)
 
     def _move_scalars_to_device(self) -> None:
         device = self._device
@@ -119,6 +134,8 @@ class FusedOptimizer(Optimizer):
         def record_modes(_: Optimizer, saved: StateDict) -> None:
             for group in saved["param_groups"]:
                 group.update({key: bool(getattr(self, name)) for key, name in self._modes.items()})
+                # ZeroRedundancyOptimizer copies all our arguments into the groups.
+                group.pop("grad_norm_group", None)
 
         with self.register_state_dict_post_hook(record_modes, prepend=True):
             return super().state_dict()

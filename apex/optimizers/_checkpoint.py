@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import StateDict
 
+from apex._distributed import spread_like
 from apex.optimizers._state import MASTERS, Group, State, math_dtype
 
 if TYPE_CHECKING:
@@ -100,7 +101,7 @@ def _convert_state(
                 f"the saved '{key}' of param {index} has shape {tuple(saved[key].shape)}, "
                 f"but the param has {tuple(param.shape)}"
             )
-        return torch.empty_like(param, dtype=dtype).copy_(saved[key])
+        return torch.empty_like(param, dtype=dtype).copy_(spread_like(saved[key], param))
 
     state = {
         key: copy(key, math_dtype(param))

@@ -4,6 +4,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from apex import _C
+from apex._distributed import GradNormGroup
 from apex.optimizers._base import FusedOptimizer
 from apex.optimizers._state import StateLayout
 
@@ -31,8 +32,11 @@ class FusedAdagrad(FusedOptimizer):
         max_grad_norm: float | None = None,
         master_weights: bool = True,
         capturable: bool = False,
+        grad_norm_group: GradNormGroup = None,
     ) -> None:
         defaults = dict(lr=lr, eps=eps, weight_decay=weight_decay)
-        super().__init__(params, defaults, max_grad_norm, master_weights, capturable)
+        super().__init__(
+            params, defaults, max_grad_norm, grad_norm_group, master_weights, capturable
+        )
         self.adagrad_w_mode = int(adagrad_w_mode)
         self.set_grad_none = set_grad_none

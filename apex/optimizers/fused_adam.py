@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from apex import _C
+from apex._distributed import GradNormGroup
 from apex.optimizers._base import FusedOptimizer, refuse_amsgrad
 from apex.optimizers._state import StateLayout
 
@@ -54,12 +55,15 @@ class FusedAdam(_Adam):
         *,
         max_grad_norm: float | None = None,
         eps_inside_sqrt: bool = False,
+        grad_norm_group: GradNormGroup = None,
     ) -> None:
         refuse_amsgrad(amsgrad)
         defaults = dict(
             lr=lr, bias_correction=bias_correction, betas=betas, eps=eps, weight_decay=weight_decay
         )
-        super().__init__(params, defaults, max_grad_norm, master_weights, capturable)
+        super().__init__(
+            params, defaults, max_grad_norm, grad_norm_group, master_weights, capturable
+        )
         self.adam_w_mode = int(adam_w_mode)
         self.eps_inside_sqrt = eps_inside_sqrt
         self.set_grad_none = set_grad_none
@@ -91,6 +95,7 @@ class FusedAdamW(_Adam):
         fused: bool | None = None,
         master_weights: bool = True,
         max_grad_norm: float | None = None,
+        grad_norm_group: GradNormGroup = None,
     ) -> None:
         if differentiable:
             raise ValueError("FusedAdamW cannot be differentiable: use torch.optim.AdamW")
@@ -102,4 +107,6 @@ class FusedAdamW(_Adam):
             amsgrad=amsgrad,
             maximize=maximize,
         )
-        super().__init__(params, defaults, max_grad_norm, master_weights, capturable)
+        super().__init__(
+            params, defaults, max_grad_norm, grad_norm_group, master_weights, capturable
+        )

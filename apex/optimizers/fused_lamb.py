@@ -4,6 +4,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from apex import _C
+from apex._distributed import GradNormGroup
 from apex.optimizers._base import FusedOptimizer, refuse_amsgrad
 from apex.optimizers._state import StateLayout
 
@@ -20,6 +21,7 @@ class FusedLAMB(FusedOptimizer):
 
     _kernel = _C.lamb_step
     _layout = StateLayout(("exp_avg", "exp_avg_sq"))
+    _needs_whole_tensors = True
     _modes: ClassVar = {"decoupled_weight_decay": "adam_w_mode", "use_nvlamb": "use_nvlamb"}
 
     def __init__(
@@ -39,6 +41,7 @@ class FusedLAMB(FusedOptimizer):
         *,
         master_weights: bool = True,
         capturable: bool = False,
+        grad_norm_group: GradNormGroup = "replicated",
     ) -> None:
         refuse_amsgrad(amsgrad)
         defaults = dict(
@@ -50,7 +53,9 @@ class FusedLAMB(FusedOptimizer):
             grad_averaging=grad_averaging,
             max_grad_norm=max_grad_norm,
         )
-        super().__init__(params, defaults, max_grad_norm, master_weights, capturable)
+        super().__init__(
+            params, defaults, max_grad_norm, grad_norm_group, master_weights, capturable
+        )
         self.adam_w_mode = int(adam_w_mode)
         self.use_nvlamb = use_nvlamb
         self.set_grad_none = set_grad_none

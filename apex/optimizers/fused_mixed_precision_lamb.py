@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from apex._distributed import GradNormGroup
 from apex.optimizers.fused_lamb import FusedLAMB
 
 
@@ -31,6 +32,7 @@ class FusedMixedPrecisionLamb(FusedLAMB):
         *,
         master_weights: bool = True,
         capturable: bool = True,
+        grad_norm_group: GradNormGroup = "replicated",
     ) -> None:
         super().__init__(
             params,
@@ -46,6 +48,7 @@ class FusedMixedPrecisionLamb(FusedLAMB):
             use_nvlamb=use_nvlamb,
             master_weights=master_weights,
             capturable=capturable,
+            grad_norm_group=grad_norm_group,
         )
         self.reduced_precision_dtype = reduced_precision_dtype
         self.defaults["step"] = step

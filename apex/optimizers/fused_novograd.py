@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from apex import _C
+from apex._distributed import GradNormGroup
 from apex.optimizers._base import FusedOptimizer, refuse_amsgrad
 from apex.optimizers._state import Group, State, StateLayout
 
@@ -21,6 +22,7 @@ class FusedNovoGrad(FusedOptimizer):
 
     _kernel = _C.novograd_step
     _layout = StateLayout(("exp_avg",), statistics=("exp_avg_sq",))
+    _needs_whole_tensors = True
     _modes: ClassVar = {"reg_inside_moment": "reg_inside_moment"}
 
     def __init__(
@@ -41,6 +43,7 @@ class FusedNovoGrad(FusedOptimizer):
         max_grad_norm: float | None = None,
         master_weights: bool = True,
         capturable: bool = False,
+        grad_norm_group: GradNormGroup = None,
     ) -> None:
         refuse_amsgrad(amsgrad)
         defaults = dict(
@@ -53,7 +56,9 @@ class FusedNovoGrad(FusedOptimizer):
             norm_type=norm_type,
             init_zero=init_zero,
         )
-        super().__init__(params, defaults, max_grad_norm, master_weights, capturable)
+        super().__init__(
+            params, defaults, max_grad_norm, grad_norm_group, master_weights, capturable
+        )
         self.reg_inside_moment = reg_inside_moment
         self.set_grad_none = set_grad_none
 

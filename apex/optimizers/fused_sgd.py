@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT, required
 
 from apex import _C
+from apex._distributed import GradNormGroup
 from apex.optimizers._base import FusedOptimizer
 from apex.optimizers._state import Group, StateLayout
 
@@ -40,6 +41,7 @@ class FusedSGD(FusedOptimizer):
         max_grad_norm: float | None = None,
         master_weights: bool = True,
         capturable: bool = False,
+        grad_norm_group: GradNormGroup = None,
     ) -> None:
         defaults = dict(
             lr=lr,
@@ -48,7 +50,9 @@ class FusedSGD(FusedOptimizer):
             weight_decay=weight_decay,
             nesterov=nesterov,
         )
-        super().__init__(params, defaults, max_grad_norm, master_weights, capturable)
+        super().__init__(
+            params, defaults, max_grad_norm, grad_norm_group, master_weights, capturable
+        )
         self.wd_after_momentum = wd_after_momentum
         self.materialize_master_grads = materialize_master_grads
         self.set_grad_none = set_grad_none

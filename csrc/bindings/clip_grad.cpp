@@ -1,12 +1,10 @@
 #include <ATen/ops/_foreach_norm.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/stack.h>
-#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 
 #include "bindings/module.h"
-#include "bindings/python.h"
-#include "bindings/work.h"
+#include "bindings/shards.h"
 #include "multi_tensor/ops.h"
 
 namespace apex::bindings {
@@ -16,36 +14,53 @@ struct GradList : Work {
   using Work::Work;
   std::vector<multi_tensor::Row<1>> rows;
   std::vector<const at::Tensor*> tensors;
+  std::vector<Spread> spreads;
 };
 
-// The 2-norm and the maximum have kernels of their own; ATen does the rare others.
-at::Tensor norm_of(GradList& grads, double p) {
-  const at::ScalarType type = multi_tensor::has_fp64<1>(grads.rows) ? at::kDouble : at::kFloat;
+// The norm of all, or [rows][1] of `each`. ATen does the rare norms that have no kernel of ours.
+at::Tensor norm_of(GradList& grads, double p, at::ScalarType type, bool each) {
   if (p != 2 && p != INFINITY) {
     const c10::NoGradGuard no_grad;
     std::vector<at::Tensor> tensors;
     for (const at::Tensor* tensor : grads.tensors) tensors.push_back(*tensor);
-    return at::linalg_vector_norm(at::stack(at::_foreach_norm(tensors, p, type)), p);
+    const at::Tensor norms = at::stack(at::_foreach_norm(tensors, p, type));
+    return each ? norms.unsqueeze(1).to(at::kDouble) : at::linalg_vector_norm(norms, p);
   }
-  at::Tensor norm = grads.empty({}, type);
-  const multi_tensor::NormOutputs outputs{.total = norm.mutable_data_ptr(),
-                                          .total_dtype = to_dtype(type)};
+  at::Tensor norms =
+      each ? grads.empty({std::ssize(grads.rows), 1}, at::kDouble) : grads.empty({}, type);
+  multi_tensor::NormOutputs outputs{.total_dtype = to_dtype(type)};
+  (each ? outputs.per_row : outputs.total) = norms.mutable_data_ptr();
   grads.run([&](const auto& backend) {
     p == 2 ? measure<multi_tensor::L2Norm>(backend, grads.rows, 1.0, outputs)
            : measure<multi_tensor::MaxNorm>(backend, grads.rows, 1.0, outputs);
   });
-  return norm;
+  return norms;
+}
+
+at::Tensor total_norm(PerDevice<GradList>& lists, const Exchange& exchange, double p) {
+  const bool has_fp64 = std::ranges::any_of(
+      lists, [](const GradList& grads) { return multi_tensor::has_fp64<1>(grads.rows); });
+  const at::ScalarType type = has_fp64 ? at::kDouble : at::kFloat;
+  const bool across_ranks = exchange.is_needed();
+  c10::SmallVector<at::Tensor, 2> norms;
+  for (GradList& grads : lists) {
+    const at::Tensor own = norm_of(grads, p, type, across_ranks);
+    norms.push_back(across_ranks ? exchange.weigh(grads, own, grads.spreads) : own);
+  }
+  return across_ranks ? exchange.total(norms, type) : combine_norms(norms, p);
 }
 
 at::Tensor clip_grad_norm(py::handle parameters, py::handle max_norm, double p,
-                          bool error_if_nonfinite) {
+                          bool error_if_nonfinite, py::handle group) {
   const Items params(parameters, "parameters must be a tensor or an iterable of tensors");
+  Shards shards([&] { return py::reinterpret_borrow<py::object>(params.sequence()); });
   PerDevice<GradList> lists;
   for (int64_t i = 0; i < params.size(); ++i) {
     const at::Tensor* param = as_tensor(params[i]);
     TORCH_CHECK_TYPE(param != nullptr, "parameters[", i, "] is not a tensor");
-    const at::Tensor& grad = param->unsafeGetTensorImpl()->grad();
-    if (!grad.defined() || grad.numel() == 0) continue;
+    if (!param->unsafeGetTensorImpl()->grad().defined()) continue;
+    const auto [spread, weight, grad] = shards.add(params[i]);
+    if (grad.numel() == 0) continue;
     GradList& grads = lists.on(grad.device());
     try {
       grads.rows.push_back(grads.row(std::array{&grad}, 1));
@@ -53,13 +68,11 @@ at::Tensor clip_grad_norm(py::handle parameters, py::handle max_norm, double p,
       TORCH_CHECK(false, "the gradient of parameters[", i, "] ", error.problem);
     }
     grads.tensors.push_back(&grad);
+    grads.spreads.push_back(spread);
     grads.will_write(grad);
   }
-  if (lists.empty()) return at::zeros({});
 
-  c10::SmallVector<at::Tensor, 2> norms;
-  for (GradList& grads : lists) norms.push_back(norm_of(grads, p));
-  at::Tensor total = combine_norms(norms, p);
+  at::Tensor total = total_norm(lists, shards.exchange(group, p), p);
   TORCH_CHECK(!error_if_nonfinite || std::isfinite(total.item<double>()), "the gradients' ", p,
               "-norm is non-finite, so they cannot be clipped");
 

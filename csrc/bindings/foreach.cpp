@@ -70,7 +70,11 @@ class ListCall {
       work.write([&](const auto& backend) {
         if constexpr (kTakesNumbers) {
           op.number = work.number;
-          op.numbers = work.numbers.empty() ? nullptr : multi_tensor::upload(backend, work.numbers);
+          const auto& numbers = work.numbers;
+          op.numbers = numbers.empty()
+                           ? nullptr
+                           : multi_tensor::upload(backend, numbers,
+                                                  work.template allocate<double>(numbers.size()));
         }
         apply(backend, op, work.rows);
       });

@@ -2,10 +2,11 @@
 #pragma once
 
 #include <ATen/ops/_foreach_add.h>
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
 
 #include "bindings/optimizer_state.h"
-#include "bindings/work.h"
+#include "bindings/shards.h"
 #include "optim/step.h"
 
 namespace apex::bindings {
@@ -59,6 +60,12 @@ class OptimizerStep {
         skipped = work.empty({}, at::kFloat);
         gradients.skipped = skipped->template mutable_data_ptr<float>();
       }
+      if (shards_.has_dtensors()) {
+        work.batch.join_shards = [&](double* norms, int terms, optim::TensorNorm kind) {
+          shards_.exchange(interned<"replicated">(), kind == optim::TensorNorm::kL2 ? 2 : INFINITY)
+              .join(work, work.view_norms(norms, terms), work.spreads);
+        };
+      }
       work.begin_writes();
     }
     for (DeviceWork& work : works_) {
@@ -70,7 +77,8 @@ class OptimizerStep {
       });
     }
     count_call();
-    if (scaling_.checks_overflow() && !skipped) skipped = at::zeros({});
+    if (scaling_.checks_overflow() && !skipped)
+      skipped = norm->isfinite().logical_not().to(at::kFloat);
     return {norm, skipped};
   }
 
@@ -83,8 +91,14 @@ class OptimizerStep {
     optim::Batch<R> batch;
     optim::Gradients gradients;
     std::vector<multi_tensor::Row<2>> scaled_grads;
+    std::vector<Spread> spreads;  // of each row
     int64_t current_group = -1;
     bool capturing = is_capturing();
+
+    at::Tensor view_norms(double* norms, int terms) const {
+      return at::from_blob(norms, {std::ssize(spreads), terms},
+                           at::device(device()).dtype(at::kDouble));
+    }
   };
 
   struct ParamState {
@@ -105,13 +119,13 @@ class OptimizerStep {
         const at::Tensor* param = as_tensor(params[i]);
         TORCH_CHECK_TYPE(param != nullptr, group.param_name(i), " is not a tensor");
         const py::handle entry = cursor_.advance(params[i]);
-        const at::Tensor& grad = param->unsafeGetTensorImpl()->grad();
-        if (!grad.defined()) continue;
+        if (!param->unsafeGetTensorImpl()->grad().defined()) continue;
         try {
-          DeviceWork& work = works_.on(param->device());
+          const Shards::Local local = shards_.add(params[i]);
+          DeviceWork& work = works_.on(local.weight.device());
           if (work.current_group != g) open_group(work, group, g);
-          add(work, group, params[i], grad, entry ? entry : cursor_.look_up(params[i]));
-          if (!seen.insert(Work::address(*param, false))) {
+          add(work, group, params[i], local, entry ? entry : cursor_.look_up(params[i]));
+          if (!seen.insert(Work::address(local.weight, false))) {
             throw OperandError{optim::kWeight,
                                "is listed twice, or shares memory with another param"};
           }
@@ -131,12 +145,13 @@ class OptimizerStep {
                 "]['lr'] must be a tensor on ", work.device(), "; change it with fill_()");
     work.batch.groups.push_back({lr, {}, read_options_(group)});
     work.batch.reserve(param_count_);
+    work.spreads.reserve(param_count_);
     work.current_group = index;
   }
 
-  void add(DeviceWork& work, const ParamGroup& group, py::handle param, const at::Tensor& grad,
+  void add(DeviceWork& work, const ParamGroup& group, py::handle param, const Shards::Local& local,
            py::handle entry) {
-    const at::Tensor& weight = THPVariable_Unpack(param.ptr());
+    const auto& [spread, weight, grad] = local;
     const bool uses_last = R::uses_last_moment(work.batch.groups.back().options);
     ParamState state;
     if (!read_state(weight, entry, uses_last, state)) [[unlikely]] {
@@ -160,6 +175,8 @@ class OptimizerStep {
     }
     work.batch.add(row, static_cast<float*>(Work::address(*state.count, true)), statistic);
     work.will_write(weight);
+    if (spread != kPlain) work.will_write(THPVariable_Unpack(param.ptr()));
+    work.spreads.push_back(spread);
     if (scaling_.unscales_in_place()) {
       work.scaled_grads.push_back(work.row(std::array{&grad, &grad}, 0b10));
       work.will_write(grad);
@@ -171,7 +188,7 @@ class OptimizerStep {
                   ParamState& state) const {
     if (!entry || !PyDict_Check(entry.ptr())) return false;
     const auto read = [&](py::handle key, at::ScalarType type, const at::Tensor*& tensor) {
-      tensor = as_tensor(find(entry, key));
+      tensor = as_local_tensor(find(entry, key));
       return tensor != nullptr && tensor->scalar_type() == type;
     };
     const auto read_scalar = [&](py::handle key, at::ScalarType type, const at::Tensor*& tensor) {
@@ -201,19 +218,31 @@ class OptimizerStep {
 
   // Runs the first pass over the gradients, and returns their norm if that is `wanted`.
   OptionalTensor measure(bool wanted) {
+    std::optional<Exchange> exchange;
+    if (wanted) exchange = shards_.exchange(optimizer_.attr(interned<"grad_norm_group">()), 2);
+    const bool across_ranks = wanted && exchange->is_needed();
+    const bool has_fp64 = wanted && std::ranges::any_of(works_, [](const DeviceWork& work) {
+                            return multi_tensor::has_fp64<kOperands>(work.batch.rows);
+                          });
+    const at::ScalarType type = has_fp64 ? at::kDouble : at::kFloat;
+
     c10::SmallVector<at::Tensor, 2> norms;
     for (DeviceWork& work : works_) {
+      optim::Gradients& gradients = work.gradients;
       if (scaling_.scale)
-        work.gradients.unscale = work.scalar(*scaling_.scale, "grad_scale").reciprocal();
-      const at::ScalarType type =
-          wanted && multi_tensor::has_fp64<kOperands>(work.batch.rows) ? at::kDouble : at::kFloat;
-      void* total = wanted ? norms.emplace_back(work.empty({}, type)).mutable_data_ptr() : nullptr;
+        gradients.unscale = work.scalar(*scaling_.scale, "grad_scale").reciprocal();
+      void* total = wanted && !across_ranks
+                        ? norms.emplace_back(work.empty({}, type)).mutable_data_ptr()
+                        : nullptr;
       work.run([&](const auto& backend) {
-        optim::measure(backend, work.batch, work.gradients, total, to_dtype(type));
+        optim::measure(backend, work.batch, gradients, total, to_dtype(type), across_ranks);
       });
+      if (across_ranks)
+        norms.push_back(
+            exchange->weigh(work, work.view_norms(gradients.l2_norms, 1), work.spreads));
     }
     if (!wanted) return std::nullopt;
-    return norms.empty() ? at::zeros({}) : combine_norms(norms, 2);
+    return across_ranks ? exchange->total(norms, type) : combine_norms(norms, 2);
   }
 
   void count_call() const {
@@ -243,6 +272,7 @@ class OptimizerStep {
   const bool capturable_;
   size_t param_count_ = 0;
   PerDevice<DeviceWork> works_;
+  Shards shards_{[this] { return optimizer_.attr("_params"); }};
 };
 
 // Binds name(optimizer, grad_scale, found_inf). `configure(optimizer)` reads the optimizer's own

@@ -25,7 +25,10 @@ inline py::handle find(py::handle dict, py::handle key) {
 
 // Null for anything else, and for a null handle. Lives as long as the object.
 inline const at::Tensor* as_tensor(py::handle object) {
-  return object && THPVariable_Check(object.ptr()) ? &THPVariable_Unpack(object.ptr()) : nullptr;
+  // THPVariable_Check() would ask a subclass's metaclass, which takes several times as long.
+  auto* const tensor_type = reinterpret_cast<PyTypeObject*>(THPVariableClass);
+  return object && PyObject_TypeCheck(object.ptr(), tensor_type) ? &THPVariable_Unpack(object.ptr())
+                                                                 : nullptr;
 }
 
 inline double as_double(py::handle object) {

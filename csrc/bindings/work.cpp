@@ -4,6 +4,7 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/stack.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 
 namespace apex::bindings {
@@ -25,7 +26,7 @@ std::string Work::explain(const at::Tensor& tensor, const at::Tensor& lead) cons
   if (tensor.layout() != at::kStrided)
     return c10::str("is sparse or opaque (", tensor.layout(), ")");
   if (tensor.key_set().has_any(kUnsupportedKeys)) {
-    return "is a tensor subclass or wrapper, such as a DTensor, which holds no memory of its own";
+    return "is a tensor subclass or wrapper, which holds no memory of its own";
   }
   if (to_dtype(tensor.scalar_type()) == DType::kAbsent) {
     return c10::str("has dtype ", tensor.scalar_type(),
@@ -73,6 +74,7 @@ void Work::write_back() {
 }
 
 at::Tensor combine_norms(at::TensorList norms, double p) {
+  if (norms.empty()) return at::zeros({});
   if (norms.size() == 1) return norms[0];
   std::vector<at::Tensor> gathered;
   for (const at::Tensor& norm : norms) gathered.push_back(norm.to(norms[0].device()));

@@ -73,8 +73,7 @@ struct Upload {
 };
 
 template <class Backend>
-const double* upload(const Backend& backend, std::span<const double> values) {
-  double* result = backend.scratch.template allocate<double>(std::ssize(values));
+const double* upload(const Backend& backend, std::span<const double> values, double* result) {
   for (size_t first = 0; first < values.size(); first += Upload::kCapacity) {
     const int count = std::min<size_t>(Upload::kCapacity, values.size() - first);
     Upload task;

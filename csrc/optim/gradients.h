@@ -18,8 +18,8 @@ struct Gradients {
   Scalar max_norm = 0.0;
   Clipping clipping = Clipping::kNone;
   bool skip_non_finite_norm = false;
-  const double* l2_norms = nullptr;  // of each unscaled gradient, where the rule asks
-  const double* max_norms = nullptr;
+  double* l2_norms = nullptr;  // of each unscaled gradient, where asked for
+  double* max_norms = nullptr;
   float* skipped = nullptr;     // if given, receives 1 or 0
   int32_t* overflow = nullptr;  // if given, raised by a non-finite norm that the step measures
 

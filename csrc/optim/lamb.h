@@ -66,6 +66,7 @@ void update(const Backend& backend, const Batch<Lamb>& batch, const Gradients& g
       backend, batch.rows, {.per_row = norms, .overflow = gradients.overflow});
   const auto* plans = prepare(backend, batch, gradients);
   multi_tensor::apply(backend, LambMoments{{{}, plans}}, batch.rows, reduction);
+  if (batch.join_shards) batch.join_shards(norms, LambMoments::kTerms, TensorNorm::kL2);
   multi_tensor::apply(backend, LambWeights{{{}, plans}, norms}, batch.rows);
 }
 

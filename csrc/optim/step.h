@@ -41,6 +41,9 @@ struct Batch {
   std::vector<Row> rows;
   std::vector<Counters> counters;  // one per row, in ascending order of group
 
+  // Set where rows are shards. Turns their norms, [rows][terms], into those of whole tensors.
+  std::function<void(double* norms, int terms, TensorNorm kind)> join_shards;
+
   void reserve(size_t tensors) {
     rows.reserve(tensors);
     counters.reserve(tensors);
@@ -164,12 +167,12 @@ struct Update<R, std::index_sequence<kMoment...>>
   }
 };
 
-// Fills in the per-tensor norms that the rule asks for. The L2 norm of all the batch's unscaled
-// gradients goes to `total`, if that is not null.
+// Fills in the per-tensor norms that the rule asks for, and the L2 ones if `each`. The L2 norm of
+// all the batch's unscaled gradients goes to `total`, if that is not null.
 template <class R, class Backend>
 void measure(const Backend& backend, const Batch<R>& batch, Gradients& gradients, void* total,
-             DType total_dtype) {
-  const auto run = [&]<class Norm>(Type<Norm>, bool per_row, void* whole) -> const double* {
+             DType total_dtype, bool each = false) {
+  const auto run = [&]<class Norm>(Type<Norm>, bool per_row, void* whole) -> double* {
     if (!per_row && whole == nullptr) return nullptr;
     double* norms =
         per_row ? backend.scratch.template allocate<double>(batch.rows.size()) : nullptr;
@@ -180,7 +183,8 @@ void measure(const Backend& backend, const Batch<R>& batch, Gradients& gradients
                                  .overflow = gradients.overflow});
     return norms;
   };
-  gradients.l2_norms = run(Type<multi_tensor::L2Norm>{}, batch.needs(TensorNorm::kL2), total);
+  gradients.l2_norms =
+      run(Type<multi_tensor::L2Norm>{}, each || batch.needs(TensorNorm::kL2), total);
   gradients.max_norms = run(Type<multi_tensor::MaxNorm>{}, batch.needs(TensorNorm::kMax), nullptr);
 }
 
@@ -209,6 +213,10 @@ const PlanSlot<R>* prepare(const Backend& backend, const Batch<R>& batch,
 
 template <class R, class Backend>
 void update(const Backend& backend, const Batch<R>& batch, const Gradients& gradients) {
+  if (batch.join_shards) {
+    if (batch.needs(TensorNorm::kL2)) batch.join_shards(gradients.l2_norms, 1, TensorNorm::kL2);
+    if (batch.needs(TensorNorm::kMax)) batch.join_shards(gradients.max_norms, 1, TensorNorm::kMax);
+  }
   multi_tensor::apply(backend, Update<R>{{{}, prepare(backend, batch, gradients)}}, batch.rows);
 }
 
