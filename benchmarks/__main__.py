@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import harness, norms, optimizers
+from benchmarks import harness, norms, optimizers, training
 
-SUITES = [optimizers, norms]
+SUITES = [optimizers, norms, training]
 
 
 def main() -> None:

@@ -18,6 +18,8 @@ class Result:
     floor: float | None
     times: dict[str, dict[str, float]] = field(default_factory=dict)  # by contender, then metric
     limit: float | None = None
+    peak_bytes: dict[str, int] = field(default_factory=dict)  # by contender
+    memory_limit: float | None = None
 
     def time(self, contender: str = "apex") -> float:
         return self.times[contender][self.metric]
@@ -35,8 +37,15 @@ class Result:
         )
 
     @property
+    def memory_share(self) -> float | None:
+        """Our peak memory over that of the peer that needs least."""
+        peers = [peak for name, peak in self.peak_bytes.items() if name != "apex"]
+        return self.peak_bytes["apex"] / min(peers) if peers else None
+
+    @property
     def missed(self) -> bool:
-        return self.limit is not None and self.time() > self.limit
+        too_large = self.memory_limit is not None and (self.memory_share or 0) > self.memory_limit
+        return too_large or (self.limit is not None and self.time() > self.limit)
 
 
 @dataclass
@@ -48,6 +57,8 @@ class Case:
         floor_bytes: The fewest bytes that the operation must move.
         metric: "wall" or "device": the time that the target and the ratios speak of.
         limit: The most time that meets the target, given the measurements.
+        memory_limit: The largest share of a peer's peak GPU memory that meets the target. Peaks
+            are measured only if there is one.
     """
 
     name: str
@@ -55,6 +66,7 @@ class Case:
     floor_bytes: int | None = None
     metric: str = "wall"
     limit: Callable[[Result], float] | None = None
+    memory_limit: float | None = None
 
 
 def _wall(call: Call, count: int, device: str) -> float:
@@ -95,6 +107,14 @@ def measure(call: Call, device: str, metric: str) -> dict[str, float]:
     return times
 
 
+def _with_peak(set_up: Callable[[], Call], metric: str) -> tuple[dict[str, float], int]:
+    """Also returns the most GPU memory in use during the calls, with all that the set-up holds."""
+    gc.collect()  # or the last contender's model would count
+    call = set_up()
+    torch.cuda.reset_peak_memory_stats()
+    return measure(call, "cuda", metric), torch.cuda.max_memory_allocated()
+
+
 def copy_bandwidth(device: str) -> float:
     """Bytes read plus bytes written per µs, in a copy far larger than any cache."""
     source = torch.rand(2**29 if device == "cuda" else 2**27, device=device)
@@ -105,12 +125,17 @@ def copy_bandwidth(device: str) -> float:
 def run(case: Case, device: str, bandwidth: float, skipped_peers: list[str]) -> Result:
     floor = case.floor_bytes / bandwidth if case.floor_bytes else None
     result = Result(case.name, case.metric if device == "cuda" else "wall", floor)
+    result.memory_limit = case.memory_limit
+    tracks_memory = case.memory_limit is not None and device == "cuda"
     for name, set_up in case.contenders.items():
         if name in skipped_peers:
             continue
         torch.manual_seed(0)
         try:
-            result.times[name] = measure(set_up(), device, result.metric)
+            if tracks_memory:
+                result.times[name], result.peak_bytes[name] = _with_peak(set_up, result.metric)
+            else:
+                result.times[name] = measure(set_up(), device, result.metric)
         except Exception as error:
             if name == "apex":
                 raise
@@ -133,4 +158,7 @@ def format_row(result: Result) -> str:
     row += cell(result.limit)
     if peer := result.best_peer:
         row += f"  {peer} {result.time(peer):.1f}, {result.time(peer) / result.time():.2f}x"
+    if result.peak_bytes:
+        row += f"; {result.peak_bytes['apex'] / 2**30:.1f} GiB"
+        row += f", {result.memory_share:.2f}x the memory" if result.memory_share else ""
     return row + ("  MISSED" if result.missed else "")
