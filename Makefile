@@ -10,7 +10,7 @@ INSTALL = $(PYTHON) -m pip install --quiet --disable-pip-version-check
 SOURCES := $(shell find csrc -type f)
 TORCH_FREE_HOST_SOURCES := $(filter-out csrc/bindings/%,$(filter %.cpp,$(SOURCES)))
 
-.PHONY: build demo test test-install bench lint format requirements lint-requirements
+.PHONY: build demo test test-clients test-install bench lint format requirements lint-requirements
 
 build: requirements
 	$(RUN) $(PYTHON) setup.py --quiet build_ext --inplace
@@ -20,6 +20,16 @@ demo: build
 
 test: build
 	$(RUN) $(PYTHON) -m pytest $(ARGS)
+
+# Naming the installed torch makes pip choose the torchvision that fits it.
+test-clients: build
+	$(INSTALL) -r tests/clients/requirements.txt \
+	    "torch==$$($(PYTHON) -c 'from importlib.metadata import version; print(version("torch"))')"
+	$(INSTALL) -r tests/clients/requirements-transformers4.txt \
+	    --no-deps --upgrade --target build/transformers4
+	$(RUN) $(PYTHON) -m pytest tests/clients $(ARGS)
+	PYTHONPATH="$(CURDIR)/build/transformers4"; \
+	    $(RUN) $(PYTHON) -m pytest tests/clients/test_transformers_*.py $(ARGS)
 
 test-install: requirements
 	$(RUN) $(PYTHON) -m pytest tests/install $(ARGS)
