@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import harness, norms, optimizers, training
+from benchmarks import harness, norms, ops, optimizers, training
 
-SUITES = [optimizers, norms, training]
+SUITES = [optimizers, norms, ops, training]
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Plots bandwidth against width from a saved "sweep width" run: python -m benchmarks.plot JSON SVG"""
+"""Plots bandwidth against width from a "sweep width" run: python -m benchmarks.plot JSON SVG"""
 
 import argparse
 import json

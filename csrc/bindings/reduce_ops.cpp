@@ -1,5 +1,7 @@
 // argmax, argmin and dot.
 #include <ATen/TensorUtils.h>
+#include <ATen/ops/argmax.h>
+#include <ATen/ops/argmin.h>
 #include <c10/util/accumulate.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
@@ -61,6 +63,10 @@ Tensor argmax(const Tensor& x, std::optional<int64_t> dim, bool keepdim, bool le
   Tensor indices = allocate<kRun>(sizes, x, at::kLong);
   if constexpr (kRun) {
     if (indices.numel() == 0) return indices;
+    constexpr int64_t kShortestCpuRow = 8;  // below it there is nothing to vectorise
+    if (x.is_cpu() && !whole && x.stride(axis) == 1 && x.size(axis) < kShortestCpuRow) {
+      return (least ? at::argmin_out : at::argmax_out)(indices, x, dim, keepdim);
+    }
     Executor executor(x.device());
     auto problem = argmax_problem(executor, whole ? executor.keep(x.reshape(-1)) : x, axis);
     problem.least = least;

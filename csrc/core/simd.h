@@ -80,7 +80,8 @@ class Window {
   [[nodiscard]] T* values() const { return values_; }
 
   T* load() const {  // NOLINT(modernize-use-nodiscard): also called for its effect
-    if (dtype_ == DType::kAbsent) std::fill_n(values_, count_, T{0});
+    // Plain zeros would compile to a string instruction, whose start costs a quarter of a tile.
+    if (dtype_ == DType::kAbsent) for_each(count_, [out = values_](int64_t i) { out[i] = -T{0}; });
     convert([]<class S>(S& stored, T& value) { value = widen(stored); });
     return values_;
   }

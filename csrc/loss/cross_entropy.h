@@ -57,11 +57,12 @@ struct RowLoss : CrossEntropyForward {
   template <class Run>
   APEX_HD void add(State& state, const Run& run) const {
     const auto logit = [](T value, int) { return value; };
-    const T peak = run.fold(state.peak, Max{}, logit);
+    const Run padded = run.padded(-kInfinity<T>);
+    const T peak = padded.fold(state.peak, Max{}, logit);
     const auto weight = [by = pivot(peak)](T value, int) {
       return softmax_exponential(value - by);
     };
-    state.mass = state.mass * weight(state.peak, 0) + run.fold(T{0}, Sum{}, weight);
+    state.mass = state.mass * weight(state.peak, 0) + padded.fold(T{0}, Sum{}, weight);
     state.peak = peak;
     if (smooths) state.sum += run.fold(T{0}, Sum{}, logit);
   }

@@ -29,7 +29,6 @@ __global__ void __launch_bounds__(reduce::kBlockThreads)
 
   const int64_t label = problem.labels[place.row];
   const bool ignored = label == problem.ignore_index;
-  const RowGradient<T> gradient(problem, place.row);
   uint4 bits[kBatch];
   const auto load = [&](auto read) {
 #pragma unroll
@@ -43,6 +42,7 @@ __global__ void __launch_bounds__(reduce::kBlockThreads)
     load([&](int pack) { return load_straddling<uint4>(in, pack, slice.lanes(pack)); });
   }
 
+  const RowGradient<T> gradient(problem, place.row);
 #pragma unroll
   for (int k = 0; k < kBatch; ++k) {
     const int pack = pack_of(k);

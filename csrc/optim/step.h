@@ -159,10 +159,13 @@ struct Update<R, std::index_sequence<kMoment...>>
   template <class Tile, class T = typename Tile::Value>
   APEX_HD void operator()(Tile& tile) const {
     join_weights(tile);
-    tile.each(
-        [plan = this->template plan_of<T>(tile.row)](T grad, T& weight, T&, auto&... moments) {
-          plan.formula(grad * plan.grad_factor, weight, moments...);
-        });
+    tile.each([plan = this->template plan_of<T>(tile.row)](T grad, T& weight, T&, auto&... moments) {
+      // On copies: a CPU would read through each reference again after every write.
+      T copies[] = {moments..., weight};
+      plan.formula(grad * plan.grad_factor, copies[R::kMoments], copies[kMoment]...);
+      weight = copies[R::kMoments];
+      ((moments = copies[kMoment]), ...);
+    });
     split_weights(tile);
   }
 };

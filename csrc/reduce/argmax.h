@@ -45,7 +45,8 @@ struct ArgMax {
 
   APEX_CALLS_BACK
   template <class Run>
-  APEX_HD void add(State& state, const Run& run) const {
+  APEX_HD void add(State& state, const Run& elements) const {
+    const Run run = elements.padded(key(-kInfinity<T>));
     const T peak = run.fold(-kInfinity<T>, Max{}, [*this](T value, int) { return key(value); });
     if (!beats(peak, state.key)) return;
     constexpr int kNowhere = std::numeric_limits<int>::max();

@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
 
 template <class S, int kLanes, class T = MathOf<S>>
 void reduce_columns(const Cuda& cuda, const ArgMaxProblem& problem) {
-  constexpr int64_t kWantedThreads = 1 << 17;  // fills an H100 once
+  const int64_t kWantedThreads = knob("K_THREADS", 1 << 17);  // fills an H100 once
   constexpr int64_t kMaxSliceLength = 1 << 30;
   const int64_t columns = problem.outer * problem.inner;
   const int64_t across = columns / kLanes;

@@ -5,6 +5,7 @@
 #include <cub/block/block_reduce.cuh>
 #include <cub/warp/warp_reduce.cuh>
 
+#include "reduce/short_rows.cuh"
 #include "reduce/split.cuh"
 
 namespace apex::reduce {
@@ -18,6 +19,18 @@ struct PackRun {
   __device__ PackRun(const uint4& bits, int64_t first, uint32_t lanes)
       : first(first), lanes(lanes) {
     unpack<S, kLanes>(bits, values);
+  }
+
+  [[nodiscard]] __device__ PackRun padded(MathOf<S> filler) const {
+    PackRun result = *this;
+    result.lanes = Slice<S>::kAllLanes;
+    if (lanes != result.lanes) {
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) {
+        if ((lanes >> i & 1) == 0) result.values[i] = filler;
+      }
+    }
+    return result;
   }
 
   template <class Result, class Combine, class Term>
@@ -129,11 +142,8 @@ __global__ void __launch_bounds__(kBlockThreads)
 #pragma unroll
       for (int k = 0; k < kBatch; ++k) {
         const int pack = first + k * team;
-        if (slice.fills(pack)) {
-          op.add(state, PackRun<S>(bits[k], slice.column(pack), slice.kAllLanes));
-        } else if (slice.touches(pack)) {
-          op.add(state, PackRun<S>(bits[k], slice.column(pack), slice.lanes(pack)));
-        }
+        if (!slice.touches(pack)) continue;
+        op.add(state, PackRun<S>(bits[k], slice.column(pack), slice.lanes(pack)));
       }
     }
   }
@@ -142,13 +152,14 @@ __global__ void __launch_bounds__(kBlockThreads)
 }
 
 // Enough to fill an H100 twice.
-inline constexpr int64_t kWantedBlocks = 2048;
+#define kWantedBlocks knob("K_BLOCKS", 2048)
 
 inline Split reducing_split(const Rows& rows) {
   Split split = Split::fitting(rows);
   if (split.team_shift > kWarpShift) {
     // A warp needs no barrier, and pays for its reduction once in several batches.
-    const bool warps_suffice = rows.count >= 2 * kWantedBlocks && split.team_shift < kBlockShift;
+    const bool warps_suffice =
+        rows.count >= 2 * kWantedBlocks && split.packs(rows) <= knob("K_WARP", 512);
     split.team_shift = warps_suffice ? kWarpShift : kBlockShift;
   }
   split.cut(rows, std::max<int64_t>(kWantedBlocks / rows.count, 1));
@@ -158,6 +169,7 @@ inline Split reducing_split(const Rows& rows) {
 template <class S, class Op>
 void reduce_rows(const Cuda& cuda, const Op& op, const Rows& rows) {
   if (rows.count == 0) return;
+  if (are_short(rows)) return reduce_short_rows<S>(cuda, op, rows);
   const Split split = reducing_split(rows);
   const Results<Op> results(cuda, op, rows.count, split.slices);
   launch(cuda, row_kernel<S, Op>, split.grid(rows.count), {results, rows, split});

@@ -6,7 +6,8 @@
 //   op(a, b)                combines two states, in either order
 //   op.finish(row, state)   writes the result
 // A run has `first`, the column of its lane 0, and fold(identity, combine, term), which combines
-// term(value, lane) over its elements.
+// term(value, lane) over its elements. padded(filler) gives a run that may also hold lanes of
+// `filler`, and is cheaper to fold.
 #pragma once
 
 #include "core/backend.h"

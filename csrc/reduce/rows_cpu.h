@@ -15,6 +15,8 @@ struct CacheRun {
   int size;
   int64_t first;
 
+  [[nodiscard]] CacheRun padded(T /*filler*/) const { return *this; }
+
   template <class Result, class Combine, class Term>
   Result fold(Result identity, Combine combine, Term term) const {
     constexpr int kFewestToVectorise = 24;
