@@ -42,7 +42,8 @@ lint: lint-requirements
 	$(RUN) ruff format --check
 	$(RUN) mypy
 	@$(RUN) clang-format --dry-run --Werror $(SOURCES)
-	$(RUN) clang-tidy --quiet $(TORCH_FREE_HOST_SOURCES) -- -std=c++20 -Icsrc -Wall -Wextra
+	printf "%s\n" $(TORCH_FREE_HOST_SOURCES) | \
+	    $(RUN) xargs -P 0 -I {} clang-tidy --quiet {} -- -std=c++20 -Icsrc -Wall -Wextra
 
 format: lint-requirements
 	$(RUN) ruff check --fix-only

@@ -11,6 +11,7 @@ _Scalar: TypeAlias = float | Tensor
 _Operand: TypeAlias = _Scalar | Sequence[float] | Sequence[Tensor]
 
 has_cuda: bool
+BLOCK_SIZE: int
 
 def adam_step(
     optimizer: Optimizer, grad_scale: Tensor | None, found_inf: Tensor | None, /
@@ -18,9 +19,17 @@ def adam_step(
 
 adagrad_step = adam_step
 lamb_step = adam_step
+muon_step = adam_step
 novograd_step = adam_step
 sgd_step = adam_step
 
+def recode_moments(
+    numbers: tuple[Tensor | None, ...],
+    codes: tuple[Tensor | None, ...],
+    scales: Tensor,
+    encode: bool,
+    /,
+) -> None: ...
 def clip_grad_norm_(
     parameters: Iterable[Tensor],
     max_norm: _Scalar,

@@ -27,6 +27,11 @@ _UNNAMED = (
     'other ranks hold. Give "replicated" if they hold the same (DDP), "world" if each holds a '
     "part (ZeroRedundancyOptimizer, FSDP1, pipeline stages), or the process group of those that do."
 )
+_AMBIGUOUS = (
+    "grad_norm_group spans the DTensors' mesh, and there are plain params too, which may or may "
+    "not be the same along that mesh. Make them DTensors; or if they are the same, give "
+    '"replicated", or the process group along the pipeline.'
+)
 
 
 class Plan(NamedTuple):
@@ -65,13 +70,17 @@ def _plan(
         raise ValueError(_UNNAMED.format(world.size()))
 
     needed = [axis for axis in axes if any(split <= axis for each in splits for split in each)]
-    if group == "world" or (len(needed) > 1 and spans_world):
+    says_parts = group not in (None, "replicated")
+    if group == "world" or (not says_parts and len(needed) > 1 and spans_world):
         group = world  # one collective instead of one per axis
     chosen = {axis: axes[axis] for axis in needed}
     holders = set(needed)
     if isinstance(group, dist.ProcessGroup):
         members = _ranks(group)
-        holders |= {axis for axis in axes if axis <= members}
+        inside = {axis for axis in axes if axis <= members}
+        if inside and has_plain and says_parts:
+            raise ValueError(_AMBIGUOUS)
+        holders |= inside
         chosen = {axis: axes[axis] for axis in needed if not axis <= members} | {members: group}
     if any(len(a & b) > 1 for a, b in itertools.combinations(chosen, 2)):
         raise ValueError("the params' mesh axes and grad_norm_group must nest or be orthogonal")
@@ -109,6 +118,18 @@ def norm_across(groups: Iterable[ProcessGroup], norms: Tensor, p: float) -> Tens
         dist.all_gather_into_tensor(gathered.view(-1), norms.view(-1), group)
         norms = torch.linalg.vector_norm(gathered, p, dim=0)
     return norms.to(home)
+
+
+def is_flat_shard(param: Tensor) -> bool:
+    """Whether FSDP1 manages it."""
+    return getattr(param, "_fsdp_flattened", False)
+
+
+def is_sharded(param: Any) -> bool:
+    placements = getattr(param, "placements", ())
+    return is_flat_shard(param) or any(
+        not p.is_replicate() and param.device_mesh.size(dim) > 1 for dim, p in enumerate(placements)
+    )
 
 
 def spread_like(tensor: Any, param: Any) -> Any:

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import harness, norms, ops, optimizers, training
+from benchmarks import harness, muon, norms, ops, optimizers, training
 
-SUITES = [optimizers, norms, ops, training]
+SUITES = [optimizers, muon, norms, ops, training]
 
 
 def main() -> None:

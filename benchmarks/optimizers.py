@@ -1,6 +1,7 @@
 """Optimizer steps and list operations, through the public Python methods."""
 
 import atexit
+import importlib.util
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ LOSS_SCALE = 1024.0
 
 @dataclass
 class Recipe:
-    bytes_per_element: int
+    bytes_per_element: float
     ours: type
     formula: Callable
     options: dict
@@ -35,6 +36,7 @@ class Recipe:
     dtype: torch.dtype = torch.float32
     group_each: bool = False
     sharded: bool = False
+    state_dtype: torch.dtype | None = None
 
 
 _adamw = (
@@ -48,6 +50,12 @@ RECIPES = {
     "clip+adamw": Recipe(32, *_adamw, clip=True),
     "scaler+clip+adamw": Recipe(32, *_adamw, clip=True, scaler=True),
     "bf16 clip+adamw": Recipe(28, *_adamw, clip=True, dtype=torch.bfloat16),
+    "bf16 clip+adamw, bf16 state": Recipe(
+        20, *_adamw[:3], clip=True, dtype=torch.bfloat16, state_dtype=torch.bfloat16
+    ),
+    "bf16 clip+adamw, int8 state": Recipe(
+        16.25, *_adamw[:3], clip=True, dtype=torch.bfloat16, state_dtype=torch.int8
+    ),
     "adagrad": Recipe(
         20,
         optimizers.FusedAdagrad,
@@ -117,6 +125,7 @@ def our_step(recipe: Recipe, shapes: Shapes, device: str) -> Call:
         **recipe.options,
         max_grad_norm=1.0 if recipe.clip else None,
         grad_norm_group="world" if recipe.sharded else None,  # a collective even on one rank
+        **({"state_dtype": recipe.state_dtype} if recipe.state_dtype else {}),
     )
     scaler = started_scaler(optimizers.FusedGradScaler, device, LOSS_SCALE)
 
@@ -161,6 +170,25 @@ def torch_step(recipe: Recipe, shapes: Shapes, device: str) -> Call:
             optimizer.step()
         if has_masters:
             torch._foreach_copy_(params, masters)
+
+    return step
+
+
+def flashoptim_step(recipe: Recipe, shapes: Shapes, device: str) -> Call:
+    from flashoptim import FlashAdamW
+
+    params, quantize = random_params(shapes, device, recipe.dtype), recipe.state_dtype == torch.int8
+    optimizer = FlashAdamW(
+        params,
+        **recipe.options,
+        quantize=quantize,
+        compress_state_dict=quantize,
+        master_weight_bits=24 if quantize else 32,
+    )
+
+    def step() -> None:
+        torch.nn.utils.clip_grad_norm_(params, 1.0)
+        optimizer.step()
 
     return step
 
@@ -214,8 +242,8 @@ LIST_OPERATIONS = {
 }
 
 
-def gpu_limit(host_allowance: float, result: Result) -> float:
-    return max(result.floor / 0.95 + 15, host_allowance)
+def gpu_limit(host_allowance: float, result: Result, share: float = 0.95) -> float:
+    return max(result.floor / share + 15, host_allowance)
 
 
 def cases(device: str) -> Iterator[Case]:
@@ -236,9 +264,16 @@ def cases(device: str) -> Iterator[Case]:
 
     def step_case(name: str, model: str, recipe: Recipe, allowance: float | None) -> Case:
         theirs = recipe.theirs and partial(torch_step, recipe)
-        return case(
+        result = case(
             name, model, recipe.bytes_per_element, allowance, partial(our_step, recipe), theirs
         )
+        if recipe.state_dtype and device == "cuda" and importlib.util.find_spec("flashoptim"):
+            result.contenders["flashoptim"] = partial(
+                flashoptim_step, recipe, MODELS[model], device
+            )
+        if recipe.state_dtype == torch.int8 and device == "cuda":
+            result.limit = partial(gpu_limit, allowance, share=0.88)
+        return result
 
     models = [model for model in MODELS if device == "cuda" or model != "llama"]
     for name, recipe in RECIPES.items():

@@ -15,8 +15,17 @@ args = parser.parse_args()
 report = json.loads(args.results.read_text())
 copy = report["bytes_per_us"] / 1e6
 plt.rcParams["svg.fonttype"] = "none"
-figure, grid = plt.subplots(2, 2, figsize=(11, 7), sharex=True, sharey=True, layout="constrained")
-for axes_row, kind in zip(grid, ("layernorm", "rmsnorm"), strict=True):
+kinds = sorted({r["name"].split()[2] for r in report["results"] if "sweep width" in r["name"]})
+figure, grid = plt.subplots(
+    len(kinds),
+    2,
+    figsize=(11, 4 * len(kinds)),
+    sharex=True,
+    sharey=True,
+    squeeze=False,
+    layout="constrained",
+)
+for axes_row, kind in zip(grid, kinds, strict=True):
     for axes, passes in zip(axes_row, ("fwd", "fwd+bwd"), strict=True):
         curves: dict[str, list[tuple[int, float]]] = {}
         pattern = rf"sweep width {kind} \d+x(\d+) bf16 {re.escape(passes)}"
@@ -33,5 +42,5 @@ for axes_row, kind in zip(grid, ("layernorm", "rmsnorm"), strict=True):
 grid[0, 0].legend()
 figure.suptitle(f"bf16, 2^26 elements, {report['machine']}")
 figure.supxlabel("width")
-figure.supylabel("TB/s, counting only the bytes that must move")
-figure.savefig(args.picture)
+figure.supylabel("TB/s of the bytes that must move")
+figure.savefig(args.picture, metadata={"Date": None})

@@ -11,6 +11,7 @@ namespace apex {
 // The upper four bits are the element size.
 enum class DType : uint8_t {
   kAbsent = 0x00,  // an optional operand that is not there: reads as zero, drops writes
+  kBits8 = 0x10,   // only where an op says so: dispatch() does not know it
   kBFloat16 = 0x20,
   kFloat16 = 0x21,
   kBits16 = 0x22,

@@ -32,6 +32,27 @@ def adam_update(p, g, state, o):
     return m / c1 / root + (o["weight_decay"] * p if decoupled else 0)
 
 
+def orthogonalize(x, coefficients=(3.4445, -4.775, 2.0315), steps=5, eps=1e-7):
+    """Newton-Schulz acts on the singular values alone."""
+    left, values, right = torch.linalg.svd(x / x.norm().clamp(min=eps), full_matrices=False)
+    for _ in range(steps):
+        values = sum(c * values**power for c, power in zip(coefficients, (1, 3, 5), strict=True))
+    return left * values @ right
+
+
+def muon_update(p, g, state, o):
+    if not o.get("use_muon", True):
+        return adam_update(p, g, state, {"betas": (0.9, 0.999), "eps": 1e-8, **o})
+    momentum, (rows, columns) = o.get("momentum", 0.95), p.shape
+    b = state["momentum_buffer"] = momentum * state.get("momentum_buffer", 0) + (1 - momentum) * g
+    direction = momentum * b + (1 - momentum) * g if o.get("nesterov", True) else b
+    factor = max(1, rows / columns) ** 0.5
+    if o.get("adjust_lr_fn") == "match_rms_adamw":
+        factor = 0.2 * max(rows, columns) ** 0.5
+    iteration = {k: o[f"ns_{k}"] for k in ("coefficients", "steps") if f"ns_{k}" in o}
+    return factor * orthogonalize(direction, **iteration) + o["weight_decay"] * p
+
+
 def adagrad_update(p, g, state, o):
     decoupled = o.get("adagrad_w_mode", False)
     g = g if decoupled else g + o["weight_decay"] * p

@@ -17,6 +17,7 @@ def check(x, dim, keepdim=False):
 # Short, medium and long rows; few and many; then each of those along an inner or outer axis.
 SHAPES = [(1,), (7,), (300_001,), (1000, 1), (3001, 10), (257, 33), (67, 130), (4100, 1031)]
 SHAPES += [(5, 4099), (3, 70_001), (70_001, 3), (20_000, 16), (3, 150, 136), (2, 21, 33, 35)]
+SHAPES += [(2100, 4099), (5, 19, 1025), (700, 150)]
 
 
 @each_dtype()

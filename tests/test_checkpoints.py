@@ -230,6 +230,16 @@ def test_hooks_see_the_saved_and_the_loaded_form():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+def test_a_rollback_of_the_groups_count_reaches_the_params(device, kind):
+    optimizer = build(kind, random_params(device))
+    train(optimizer, range(4))
+    saved = optimizer.state_dict()
+    saved["param_groups"][0]["step"] = 2
+    optimizer.load_state_dict(saved)
+    assert [state["step"].item() for state in optimizer.state.values()] == [2] * 3
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_opens_the_checkpoint_of_version_0_1(device, kind):
     record = torch.load(DATA / "checkpoint-0.1.pt", weights_only=True)[kind]
     optimizer = build(kind, copy_to(record["params"], device))

@@ -81,6 +81,7 @@ def test_any_layout(device, dtype):
     for view in [logits[:, :4099], logits[:, 3:], logits[:, ::2], Guarded()(logits, 1)]:
         check(view, target, reduction="none")
     check(logits.T.contiguous().T, target.int())
+    check(Guarded()(logits[:, :21], 1), target.clamp(max=20))
     check(logits[::2], target[::2])
     check(logits[:1].expand(20, -1), target)
 
@@ -168,6 +169,21 @@ def test_nvidias_names(device, dtype):
     kept = target.cpu() != 0
     assert_close(losses, expected * kept, operations=16)
     assert_close(logits.grad, slopes * kept[:, None], 16 + STORED_LOG_SUM_EXP)
+
+
+@needs_gpu
+def test_takes_under_a_third_of_torchs_extra_memory():
+    logits, target = batch(512, 50257, "cuda", torch.bfloat16)
+
+    def extra_bytes(function):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        torch.autograd.grad(function(logits.requires_grad_(), target), logits)
+        return torch.cuda.max_memory_allocated() - before
+
+    assert 3 * extra_bytes(ops.cross_entropy) < extra_bytes(
+        lambda x, y: F.cross_entropy(x.float(), y)
+    )
 
 
 @needs_gpu

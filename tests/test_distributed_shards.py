@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 from apex.contrib.clip_grad import clip_grad_norm_
 from apex.normalization import FusedLayerNorm, FusedRMSNorm
-from apex.optimizers import FusedGradScaler
+from apex.optimizers import FusedGradScaler, FusedMuon
 
 # Uneven shards, and empty ones.
 SHAPES = [(37, 9), (1, 8), (5, 3), (6, 6), (3, 20), (11,), (4,)]
@@ -96,6 +96,42 @@ def test_novograd_with_the_largest_magnitude(cluster):
     cluster.run(step_like_one_process, "NovoGrad", torch.float16, dict(norm_type=0))
 
 
+def keep_compact_state(device, dtype):
+    wholes, shards = sharded_pair(device)
+    optimizers = [build("Adam", wholes), build("Adam", shards, state_dtype=dtype)]
+    give_gradients(wholes, shards)
+    for optimizer in optimizers:
+        optimizer.step()
+    assert_shards_of(shards, wholes)
+    exact, compact = (o.state_dict()["state"] for o in optimizers)
+    for i, shard in enumerate(shards):
+        expected = shard_of(exact[i]["exp_avg_sq"], shard).to_local()
+        actual = compact[i]["exp_avg_sq"].to_local().float()
+        torch.testing.assert_close(actual, expected, rtol=1 / 8, atol=2**-30)
+
+
+@on(FOUR, NCCL)
+@each_dtype(dtypes=[torch.bfloat16, torch.int8])
+def test_compact_state(cluster, dtype):
+    cluster.run(keep_compact_state, dtype)
+
+
+def muon_takes_whole_matrices(device):
+    layouts = [(line(device), [R]), *[(line(device), [Shard(0)])] * 6]
+    wholes, shards = sharded_pair(device, layouts=layouts)
+    with pytest.raises(ValueError, match="needs whole matrices"):
+        FusedMuon(shards[:4])
+    give_gradients(wholes, shards)
+    for p in (wholes, shards):
+        FusedMuon([{"params": p[:1]}, {"params": p[1:], "use_muon": False}]).step()
+    assert_shards_of(shards, wholes)
+
+
+@on(TWO)
+def test_muon(cluster):
+    cluster.run(muon_takes_whole_matrices)
+
+
 def clip_like_one_process(device, p):
     wholes, shards = sharded_pair(device)
     give_gradients(wholes, shards)
@@ -169,12 +205,15 @@ def form_a_pipeline(device):
         param.grad = shard_of(grad, param)
     with pytest.raises(ValueError, match="needs grad_norm_group"):
         build("Adam", params, max_grad_norm=1.0).step()
-    params.append(stages[stage][0])  # a plain one, which the stage's ranks all hold
-    params[-1].grad = grads[stage][0]
-    for group in (mesh.get_group("outer"), "world"):
-        optimizer = build("LAMB", params, grad_norm_group=group)
+    plain = stages[stage][0]  # which the stage's ranks all hold
+    spread = spread_as(plain, mesh["inner"], [R])
+    plain.grad, spread.grad = grads[stage][0], shard_of(grads[stage][0], spread)
+    for first, group in [(plain, mesh.get_group("outer")), (spread, "world")]:
+        optimizer = build("LAMB", [first, *params], grad_norm_group=group)
         optimizer.step()
         assert_close(optimizer.grad_norm, norm)
+    with pytest.raises(ValueError, match="Make them DTensors"):
+        build("LAMB", [plain, *params], grad_norm_group="world").step()
 
 
 @on(FOUR, FOUR_ON_A_GPU)

@@ -13,7 +13,9 @@ from support import assert_same_bits, each_dtype, output_of
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
+    get_optimizer_state_dict,
     get_state_dict,
+    set_optimizer_state_dict,
     set_state_dict,
 )
 from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
@@ -26,8 +28,9 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
+from apex.contrib.clip_grad import clip_grad_norm_
 from apex.normalization import FusedLayerNorm, FusedRMSNorm
-from apex.optimizers import FusedAdam
+from apex.optimizers import FusedAdam, FusedAdamW
 
 CLIP = dict(max_grad_norm=0.3)
 
@@ -89,6 +92,9 @@ def with_fsdp1(device, use_orig_params):
     for kind in ("LAMB", "NovoGrad"):
         with pytest.raises(ValueError, match="FSDP1's flat shards"):
             build(kind, model.parameters())
+    if dist.get_world_size() > 1:
+        with pytest.raises(ValueError, match="needs grad_norm_group"):
+            clip_grad_norm_(model.parameters(), 1.0)
     optimizer = build("Adam", model.parameters(), **CLIP, grad_norm_group="world")
     train(model, optimizer, device, mesh=line(device))
     with FullyShardedDataParallel.summon_full_params(model):
@@ -131,10 +137,11 @@ def test_fsdp2(cluster, kind, form):
     cluster.run(with_fsdp2, kind, form)
 
 
-def resume_on_another_mesh(device, kind, dtype, folder):
+def resume_on_another_mesh(device, kind, dtype, folder, state_dtype=None):
     def start(mesh):
         model = fully_shard(new_model(device, dtype), mesh=mesh)
-        return model, build(kind, model.parameters(), **CLIP)
+        groups = [{"params": model.parameters(), "state_dtype": state_dtype}]
+        return model, build(kind, groups, **CLIP)
 
     def named(pair):
         return dict(
@@ -164,6 +171,49 @@ def resume_on_another_mesh(device, kind, dtype, folder):
 @each_dtype(dtypes=[torch.float32, torch.bfloat16])
 def test_a_distributed_checkpoint_reshards(cluster, kind, dtype, tmp_path):
     cluster.run(resume_on_another_mesh, kind, dtype, tmp_path)
+
+
+@on(FOUR, NCCL)
+@each_dtype("state_dtype", [torch.bfloat16, torch.int8])
+def test_compact_state_reshards(cluster, state_dtype, tmp_path):
+    cluster.run(resume_on_another_mesh, "Adam", torch.bfloat16, tmp_path, state_dtype)
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.parametrize("saved", [None, torch.int8], ids=str)
+@pytest.mark.parametrize("loaded", [None, torch.bfloat16, torch.int8], ids=str)
+def test_a_distributed_checkpoint_loads_into_any_state_dtype(flatten, saved, loaded, tmp_path):
+    model, options = (
+        new_model("cpu", torch.float32),
+        StateDictOptions(flatten_optimizer_state_dict=flatten),
+    )
+    source, target = (build("Adam", model.parameters(), state_dtype=d) for d in (saved, loaded))
+    train(model, source, "cpu", dtype=torch.float32)
+    dcp.save(
+        get_optimizer_state_dict(model, source, options=options),
+        checkpoint_id=tmp_path,
+        no_dist=True,
+    )
+    state = get_optimizer_state_dict(model, target, options=options)
+    dcp.load(state, checkpoint_id=tmp_path, no_dist=True)
+    set_optimizer_state_dict(model, target, state, options=options)
+    assert next(iter(target.state.values()))["exp_avg"].dtype == (loaded or torch.float32)
+    actual, expected = (o.state_dict()["state"][0]["exp_avg_sq"].float() for o in (target, source))
+    torch.testing.assert_close(actual, expected, rtol=0 if loaded is None else 1 / 8, atol=0)
+
+
+def test_a_distributed_checkpoint_of_torch_loads_in_part(tmp_path):
+    model = new_model("cpu")
+    theirs, ours = torch.optim.AdamW(model.parameters()), FusedAdamW(model.parameters())
+    train(model, theirs, "cpu")
+    dcp.save(get_optimizer_state_dict(model, theirs), checkpoint_id=tmp_path, no_dist=True)
+    state, planner = (
+        get_optimizer_state_dict(model, ours),
+        dcp.DefaultLoadPlanner(allow_partial_load=True),
+    )
+    dcp.load(state, checkpoint_id=tmp_path, planner=planner, no_dist=True)
+    set_optimizer_state_dict(model, ours, state)
+    assert_same_bits(ours.state_dict()["state"], theirs.state_dict()["state"])
 
 
 def test_the_example(device):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT, StateDict
 
-from apex._distributed import GradNormGroup, checked_group
-from apex.optimizers import _checkpoint
+from apex._distributed import GradNormGroup, checked_group, is_flat_shard
+from apex.optimizers import _checkpoint, _int8
 from apex.optimizers._state import Group, State, StateLayout
 
 Loss = TypeVar("Loss")
@@ -55,7 +55,10 @@ class FusedOptimizer(Optimizer):
         grad_norm_group: GradNormGroup,
         master_weights: bool,
         capturable: bool,
+        state_dtype: torch.dtype | None = None,
     ) -> None:
+        if state_dtype is not None:
+            defaults = {**defaults, "state_dtype": state_dtype}
         if max_grad_norm is not None and not max_grad_norm >= 0:
             raise ValueError(f"max_grad_norm must not be negative, but is {max_grad_norm}")
         self.grad_norm_group = checked_group(grad_norm_group)
@@ -89,19 +92,34 @@ class FusedOptimizer(Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         self._check_group({**self.defaults, **param_group})
         super().add_param_group(param_group)
-        flat = any(getattr(p, "_fsdp_flattened", False) for p in param_group["params"])
-        if flat and self._needs_whole_tensors:
+        try:
+            for param in param_group["params"]:
+                self._check_param(param, param_group)
+        except ValueError:
             del self.param_groups[-1]
-            raise ValueError(
-                f"{type(self).__name__} needs each tensor's own norm, which FSDP1's flat shards "
-                "hide: use torch.distributed.fsdp.fully_shard"
-            )
+            raise
         param_group.setdefault("step", 0)
         if self.capturable:
             self._move_scalars_to_device()
 
     def _check_group(self, group: Group) -> None:
         _check_options(group)
+        self._check_state_dtype(group)
+
+    def _check_state_dtype(self, group: Group) -> None:
+        """Also called from C++, since a group's options can change between steps."""
+        dtype, known = group.get("state_dtype"), (torch.float32, *self._layout.compact_dtypes)
+        if dtype is not None and dtype not in known:
+            raise ValueError(
+                f"{type(self).__name__}'s state_dtype must be in {known}, not {dtype!r}"
+            )
+
+    def _check_param(self, param: Tensor, group: Group) -> None:
+        if self._needs_whole_tensors and is_flat_shard(param):
+            raise ValueError(
+                f"{type(self).__name__} needs each tensor's own norm, which FSDP1's flat shards "
+                "hide: use torch.distributed.fsdp.fully_shard"
+            )
 
     @property
     def _params(self) -> Iterator[Tensor]:
@@ -131,13 +149,18 @@ class FusedOptimizer(Optimizer):
         """Rewrites another library's saved group, and its params' states, in our terms."""
 
     def state_dict(self) -> StateDict:
-        def record_modes(_: Optimizer, saved: StateDict) -> None:
+        def make_portable(_: Optimizer, saved: StateDict) -> None:
+            for index, state in saved["state"].items():
+                if isinstance(state, dict) and _int8.SCALES in state:
+                    saved["state"][index] = _int8.decoded(state, self._layout.moments)
             for group in saved["param_groups"]:
                 group.update({key: bool(getattr(self, name)) for key, name in self._modes.items()})
+                # torch.distributed.checkpoint wants the same keys on both sides, and no dtypes.
+                group["state_dtype"] = str(group.get("state_dtype") or torch.float32)
                 # ZeroRedundancyOptimizer copies all our arguments into the groups.
                 group.pop("grad_norm_group", None)
 
-        with self.register_state_dict_post_hook(record_modes, prepend=True):
+        with self.register_state_dict_post_hook(make_portable, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: StateDict) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.optimizer import StateDict
 
 from apex._distributed import spread_like
+from apex.optimizers._int8 import SCALES
 from apex.optimizers._state import MASTERS, Group, State, math_dtype
 
 if TYPE_CHECKING:
@@ -40,6 +41,11 @@ def convert(optimizer: FusedOptimizer, saved: StateDict) -> StateDict:
         optimizer._upgrade_group(group, states)
         _convert_group(optimizer, group, current, states)
         groups.append(group)
+        if int(group["step"]) < int(current.get("step", 0)):
+            # Megatron rolls back by giving us our own state again, under the saved group's count.
+            for entries in states:
+                if "step" in entries:
+                    entries["step"] = min(float(entries["step"]), float(group["step"]))
         for index, param, entries in zip(group["params"], current["params"], states, strict=True):
             if any(value is not None for value in entries.values()):
                 state[param] = _convert_state(optimizer, entries, param, group, index)
@@ -50,8 +56,12 @@ def _convert_group(
     optimizer: FusedOptimizer, group: Group, current: Group, states: list[State]
 ) -> None:
     _check_formula(optimizer, group)
-    for key in (*optimizer._modes, *_IMPLEMENTATION_KEYS):
+    if group.get("use_muon", "ns_steps" in group) != current.get("use_muon", False):
+        raise ValueError("the checkpoint and this optimizer differ in which groups use Muon")
+    for key in (*optimizer._modes, *_IMPLEMENTATION_KEYS, "state_dtype"):
         group.pop(key, None)
+    if "state_dtype" in current:
+        group["state_dtype"] = current["state_dtype"]
     if "step" not in group:
         group["step"] = max((int(state.get("step", 0)) for state in states), default=0)
     for key, default in optimizer.defaults.items():
@@ -108,7 +118,7 @@ def _convert_state(
         if key in layout.moments
         else _copy_to(value, param.device)
         for key, value in saved.items()
-        if key not in _MASTER_KEYS and value is not None
+        if key not in (*_MASTER_KEYS, SCALES) and value is not None
     }
     if optimizer.master_weights and param.dtype in MASTERS:
         key, dtype = MASTERS[param.dtype]

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex.optimizers import _int8
+
 Group = dict[str, Any]
 State = dict[str, Any]
 
@@ -30,12 +32,18 @@ class StateLayout:
         statistics: Key of the one number per tensor, if the rule has one.
         enabled_by: For a moment that is optional, the group option that turns it on.
         least_count: The step count of a param that has state but no record of its steps.
+        compact_dtypes: What ``state_dtype`` may be, besides fp32.
     """
 
     moments: tuple[str, ...]
     statistics: tuple[str, ...] = ()
     enabled_by: Mapping[str, str] = field(default_factory=dict)
     least_count: int = 0
+    compact_dtypes: tuple[torch.dtype, ...] = ()
+
+    def moments_of(self, group: Group) -> tuple[str, ...]:
+        switches = self.enabled_by
+        return tuple(key for key in self.moments if key not in switches or group.get(switches[key]))
 
     @torch.no_grad()
     def complete(self, state: State, param: Tensor, group: Group, master_weights: bool) -> None:
@@ -45,14 +53,24 @@ class StateLayout:
         _complete_scalar(state, "step", count, param.device, torch.float32)
         for key in self.statistics:
             _complete_scalar(state, key, 0, param.device, math_dtype(param))
-        for key in self.moments:
-            if key not in self.enabled_by or group.get(self.enabled_by[key]):
-                _complete_like(state, key, param, math_dtype(param))
+        self._complete_moments(state, param, group)
         if master_weights and param.dtype in MASTERS:
             key, dtype = MASTERS[param.dtype]
             if param.dtype == torch.float16:
                 state.setdefault(key, param.to(dtype))
             _complete_like(state, key, param, dtype)
+
+    def _complete_moments(self, state: State, param: Tensor, group: Group) -> None:
+        dtype = math_dtype(param)
+        if dtype == torch.float32:
+            dtype = group.get("state_dtype") or dtype
+        if _int8.SCALES in state:
+            state.update(_int8.decoded(state, self.moments))
+            del state[_int8.SCALES]
+        for key in self.moments_of(group):
+            _complete_like(state, key, param, torch.float32 if dtype == torch.int8 else dtype)
+        if dtype == torch.int8:
+            _int8.encode(state, self.moments, param)
 
 
 def _complete_like(state: State, key: str, param: Tensor, dtype: torch.dtype) -> None:

@@ -14,7 +14,9 @@ from apex.optimizers._state import StateLayout
 class _Adam(FusedOptimizer):
     _kernel = _C.adam_step
     _layout = StateLayout(
-        ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"), enabled_by={"max_exp_avg_sq": "amsgrad"}
+        ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"),
+        enabled_by={"max_exp_avg_sq": "amsgrad"},
+        compact_dtypes=(torch.bfloat16, torch.int8),
     )
     _modes: ClassVar = {
         "decoupled_weight_decay": "adam_w_mode",
@@ -56,13 +58,20 @@ class FusedAdam(_Adam):
         max_grad_norm: float | None = None,
         eps_inside_sqrt: bool = False,
         grad_norm_group: GradNormGroup = None,
+        state_dtype: torch.dtype | None = None,
     ) -> None:
         refuse_amsgrad(amsgrad)
         defaults = dict(
             lr=lr, bias_correction=bias_correction, betas=betas, eps=eps, weight_decay=weight_decay
         )
         super().__init__(
-            params, defaults, max_grad_norm, grad_norm_group, master_weights, capturable
+            params,
+            defaults,
+            max_grad_norm,
+            grad_norm_group,
+            master_weights,
+            capturable,
+            state_dtype,
         )
         self.adam_w_mode = int(adam_w_mode)
         self.eps_inside_sqrt = eps_inside_sqrt
@@ -96,6 +105,7 @@ class FusedAdamW(_Adam):
         master_weights: bool = True,
         max_grad_norm: float | None = None,
         grad_norm_group: GradNormGroup = None,
+        state_dtype: torch.dtype | None = None,
     ) -> None:
         if differentiable:
             raise ValueError("FusedAdamW cannot be differentiable: use torch.optim.AdamW")
@@ -108,5 +118,11 @@ class FusedAdamW(_Adam):
             maximize=maximize,
         )
         super().__init__(
-            params, defaults, max_grad_norm, grad_norm_group, master_weights, capturable
+            params,
+            defaults,
+            max_grad_norm,
+            grad_norm_group,
+            master_weights,
+            capturable,
+            state_dtype,
         )

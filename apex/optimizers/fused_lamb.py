@@ -1,5 +1,6 @@
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -20,7 +21,7 @@ class FusedLAMB(FusedOptimizer):
     """
 
     _kernel = _C.lamb_step
-    _layout = StateLayout(("exp_avg", "exp_avg_sq"))
+    _layout = StateLayout(("exp_avg", "exp_avg_sq"), compact_dtypes=(torch.bfloat16,))
     _needs_whole_tensors = True
     _modes: ClassVar = {"decoupled_weight_decay": "adam_w_mode", "use_nvlamb": "use_nvlamb"}
 
@@ -42,6 +43,7 @@ class FusedLAMB(FusedOptimizer):
         master_weights: bool = True,
         capturable: bool = False,
         grad_norm_group: GradNormGroup = "replicated",
+        state_dtype: torch.dtype | None = None,
     ) -> None:
         refuse_amsgrad(amsgrad)
         defaults = dict(
@@ -54,7 +56,13 @@ class FusedLAMB(FusedOptimizer):
             max_grad_norm=max_grad_norm,
         )
         super().__init__(
-            params, defaults, max_grad_norm, grad_norm_group, master_weights, capturable
+            params,
+            defaults,
+            max_grad_norm,
+            grad_norm_group,
+            master_weights,
+            capturable,
+            state_dtype,
         )
         self.adam_w_mode = int(adam_w_mode)
         self.use_nvlamb = use_nvlamb

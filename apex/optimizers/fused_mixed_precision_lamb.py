@@ -33,6 +33,7 @@ class FusedMixedPrecisionLamb(FusedLAMB):
         master_weights: bool = True,
         capturable: bool = True,
         grad_norm_group: GradNormGroup = "replicated",
+        state_dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(
             params,
@@ -49,6 +50,7 @@ class FusedMixedPrecisionLamb(FusedLAMB):
             master_weights=master_weights,
             capturable=capturable,
             grad_norm_group=grad_norm_group,
+            state_dtype=state_dtype,
         )
         self.reduced_precision_dtype = reduced_precision_dtype
         self.defaults["step"] = step

@@ -23,7 +23,7 @@ class FusedSGD(FusedOptimizer):
     """
 
     _kernel = _C.sgd_step
-    _layout = StateLayout(("momentum_buffer",), least_count=1)
+    _layout = StateLayout(("momentum_buffer",), least_count=1, compact_dtypes=(torch.bfloat16,))
     _modes: ClassVar = {"decoupled_weight_decay": "wd_after_momentum"}
 
     def __init__(
@@ -42,6 +42,7 @@ class FusedSGD(FusedOptimizer):
         master_weights: bool = True,
         capturable: bool = False,
         grad_norm_group: GradNormGroup = None,
+        state_dtype: torch.dtype | None = None,
     ) -> None:
         defaults = dict(
             lr=lr,
@@ -51,7 +52,13 @@ class FusedSGD(FusedOptimizer):
             nesterov=nesterov,
         )
         super().__init__(
-            params, defaults, max_grad_norm, grad_norm_group, master_weights, capturable
+            params,
+            defaults,
+            max_grad_norm,
+            grad_norm_group,
+            master_weights,
+            capturable,
+            state_dtype,
         )
         self.wd_after_momentum = wd_after_momentum
         self.materialize_master_grads = materialize_master_grads

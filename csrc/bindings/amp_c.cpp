@@ -132,10 +132,11 @@ void sgd(handle, const Tensor& flag, handle tensor_lists, double weight_decay, d
   TensorLists lists(tensor_lists, flag, 3, 4);
   const optim::Sgd::Options options{momentum, dampening, weight_decay, nesterov,
                                     decay_after_momentum};
-  const auto batch = make_batch<optim::Sgd>(
-      lists,
-      {0, 1, lists.count() == 4 ? 3 : kNoList, optim::Sgd::uses_last_moment(options) ? 2 : kNoList},
-      lr, first_run ? 1 : 2, options);
+  const auto batch =
+      make_batch<optim::Sgd>(lists,
+                             {0, 1, lists.count() == 4 ? 3 : kNoList,
+                              optim::Sgd::moment_keys(options).count > 0 ? 2 : kNoList},
+                             lr, first_run ? 1 : 2, options);
   lists.write(
       stepper(batch, {.unscale = as_scalar(lists, factor, "scale"), .skip = Scalar(lists.flag())}));
 }

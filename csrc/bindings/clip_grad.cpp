@@ -37,7 +37,8 @@ at::Tensor norm_of(GradList& grads, double p, at::ScalarType type, bool each) {
   return norms;
 }
 
-at::Tensor total_norm(PerDevice<GradList>& lists, const Exchange& exchange, double p) {
+at::Tensor total_norm(PerDevice<GradList>& lists, const Exchange& exchange, double p,
+                      c10::Device home) {
   const bool has_fp64 = std::ranges::any_of(
       lists, [](const GradList& grads) { return multi_tensor::has_fp64<1>(grads.rows); });
   const at::ScalarType type = has_fp64 ? at::kDouble : at::kFloat;
@@ -47,7 +48,7 @@ at::Tensor total_norm(PerDevice<GradList>& lists, const Exchange& exchange, doub
     const at::Tensor own = norm_of(grads, p, type, across_ranks);
     norms.push_back(across_ranks ? exchange.weigh(grads, own, grads.spreads) : own);
   }
-  return across_ranks ? exchange.total(norms, type) : combine_norms(norms, p);
+  return across_ranks ? exchange.total(norms, type, home) : combine_norms(norms, p);
 }
 
 at::Tensor clip_grad_norm(py::handle parameters, py::handle max_norm, double p,
@@ -72,7 +73,8 @@ at::Tensor clip_grad_norm(py::handle parameters, py::handle max_norm, double p,
     grads.will_write(grad);
   }
 
-  at::Tensor total = total_norm(lists, shards.exchange(group, p), p);
+  const c10::Device home = params.size() > 0 ? as_tensor(params[0])->device() : at::kCPU;
+  at::Tensor total = total_norm(lists, shards.exchange(group, p), p, home);
   TORCH_CHECK(!error_if_nonfinite || std::isfinite(total.item<double>()), "the gradients' ", p,
               "-norm is non-finite, so they cannot be clipped");
 

@@ -4,7 +4,7 @@
 #include <ATen/ops/empty.h>
 
 #include "bindings/module.h"
-#include "bindings/python.h"
+#include "bindings/warm_up.h"
 #include "bindings/work.h"
 #include "multi_tensor/arithmetic.h"
 
@@ -41,9 +41,15 @@ class ListCall {
   static constexpr bool kTakesNumbers = Op::has(multi_tensor::kOptional, kOperands - 1);
   using Arguments = std::array<Argument, kOperands>;  // the tensors to change come first
 
-  explicit ListCall(Arguments arguments, int64_t length) : arguments_(std::move(arguments)) {
+  [[gnu::flatten]] ListCall(Arguments arguments, int64_t length)
+      : arguments_(std::move(arguments)) {
     AddressSet seen(length);
     for (int64_t i = 0; i < length; ++i) {
+      if (WarmUp::is_due(i, length)) {
+        WarmUp warm_up;
+        for (const Argument& argument : arguments_) warm_up.add_batch(argument, i, length);
+        warm_up.run(false);
+      }
       std::array<const Tensor*, kOperands> tensors{};
       try {
         if (read_row(i, tensors) && seen.insert(Work::address(*tensors[0], false))) {
@@ -100,7 +106,7 @@ class ListCall {
         if (!optional) throw OperandError{k, "is not a tensor"};
         continue;
       }
-      usual &= !is_tracked(*tensor);
+      usual &= !(grad_mode_ && tensor->requires_grad());
       if (optional && !arguments_[k].is_list() && tensor->dim() == 0) continue;
       tensors[k] = tensor;
       usual &= Work::takes(*tensor) && tensor->device() == tensors[0]->device();
@@ -148,6 +154,7 @@ class ListCall {
   static constexpr int64_t kNone = 0;
 
   const Arguments arguments_;
+  const bool grad_mode_ = c10::GradMode::is_enabled();
   PerDevice<ListWork> works_;
   std::vector<int64_t> left_over_;
 };

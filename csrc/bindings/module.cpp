@@ -39,6 +39,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("has_cuda") = false;
 #endif
   bind_optimizers(module);
+  bind_muon(module);
   bind_amp_c(module);
   bind_clip_grad(module);
   bind_foreach(module);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "bindings/python.h"
+#include "optim/adam.h"
 
 namespace apex::bindings {
 
@@ -38,6 +39,12 @@ class ParamGroup {
     return {as_double(pair[0]), as_double(pair[1])};
   }
 
+  // How the moments of params up to fp32 are stored.
+  [[nodiscard]] at::ScalarType state_dtype() const {
+    const py::handle value = find(dict_, interned<"state_dtype">());
+    return value && !value.is_none() ? value.cast<at::ScalarType>() : at::kFloat;
+  }
+
   [[nodiscard]] Items params() const {
     return Items(get<"params">(), "a group's params must be a list");
   }
@@ -57,6 +64,16 @@ class ParamGroup {
   int64_t index_;
 };
 
+inline optim::Adam::Options adam_options(const ParamGroup& group, bool decoupled) {
+  const auto [beta1, beta2] = group.betas();
+  return {.beta1 = beta1,
+          .beta2 = beta2,
+          .eps = group.number<"eps">(),
+          .weight_decay = group.number<"weight_decay">(),
+          .decoupled = decoupled,
+          .bias_correction = group.flag<"bias_correction">(true)};
+}
+
 // Finds each param's entry in optimizer.state. Tensor.__hash__ is Python code, so a lookup costs
 // as much as all the rest of a tensor's work; but entries nearly always come in the params' order.
 class StateCursor {
@@ -73,6 +90,15 @@ class StateCursor {
     if (PyDict_Next(state_.ptr(), &next, &key, &value) == 0 || key != param.ptr()) return {};
     position_ = next;
     return value;
+  }
+
+  // Calls visit(entry) for the next few entries, whoever's they are.
+  template <class Visit>
+  void peek(int64_t count, Visit visit) const {
+    PyObject* value = nullptr;
+    for (Py_ssize_t next = position_;
+         count-- > 0 && PyDict_Next(state_.ptr(), &next, nullptr, &value) != 0;)
+      visit(value);
   }
 
   py::handle look_up(py::handle param) const { return find(state_, param); }

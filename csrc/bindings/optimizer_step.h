@@ -7,6 +7,7 @@
 
 #include "bindings/optimizer_state.h"
 #include "bindings/shards.h"
+#include "bindings/warm_up.h"
 #include "optim/step.h"
 
 namespace apex::bindings {
@@ -70,7 +71,11 @@ class OptimizerStep {
     }
     for (DeviceWork& work : works_) {
       work.write([&](const auto& backend) {
-        update(backend, work.batch, work.gradients);
+        if constexpr (R::kNeedsShapes) {
+          update_shaped(backend, work, work.batch, work.weights, work.gradients);
+        } else {
+          update(backend, work.batch, work.gradients);
+        }
         if (work.scaled_grads.empty()) return;
         drop_repeats(work.scaled_grads);
         apply(backend, multi_tensor::Scale{{}, work.gradients.unscale}, work.scaled_grads);
@@ -91,8 +96,10 @@ class OptimizerStep {
     optim::Batch<R> batch;
     optim::Gradients gradients;
     std::vector<multi_tensor::Row<2>> scaled_grads;
-    std::vector<Spread> spreads;  // of each row
+    std::vector<Spread> spreads;             // of each row
+    std::vector<const at::Tensor*> weights;  // of each row, if the rule needs their shapes
     int64_t current_group = -1;
+    at::ScalarType state_type = at::kFloat;  // of that group
     bool capturing = is_capturing();
 
     at::Tensor view_norms(double* norms, int terms) const {
@@ -105,6 +112,8 @@ class OptimizerStep {
     std::array<const at::Tensor*, kOperands> operands{};
     const at::Tensor* count = nullptr;
     const at::Tensor* statistic = nullptr;
+    const at::Tensor* scales = nullptr;
+    unsigned codes = 0;  // a bit for each int8 operand
   };
 
   void gather() {
@@ -116,8 +125,16 @@ class OptimizerStep {
       const ParamGroup group(groups_[g], g);
       const Items params = group.params();
       for (int64_t i = 0; i < params.size(); ++i) {
+        if (WarmUp::is_due(i, static_cast<int64_t>(param_count_)) && params.size() > 1) {
+          WarmUp warm_up;
+          warm_up.add_batch(params, i, params.size());
+          cursor_.peek(std::min(WarmUp::kBatch, params.size() - i),
+                       [&](py::handle entry) { warm_up.add(entry); });
+          warm_up.run(true);
+        }
         const at::Tensor* param = as_tensor(params[i]);
         TORCH_CHECK_TYPE(param != nullptr, group.param_name(i), " is not a tensor");
+        if (i == 0) home_ = param->device();
         const py::handle entry = cursor_.advance(params[i]);
         if (!param->unsafeGetTensorImpl()->grad().defined()) continue;
         try {
@@ -130,7 +147,8 @@ class OptimizerStep {
                                "is listed twice, or shares memory with another param"};
           }
         } catch (const OperandError& error) {
-          TORCH_CHECK(false, operand_name(error.operand), group.param_name(i), " ", error.problem);
+          TORCH_CHECK(false, operand_name(group, error.operand), group.param_name(i), " ",
+                      error.problem);
         }
       }
     }
@@ -147,26 +165,39 @@ class OptimizerStep {
     work.batch.reserve(param_count_);
     work.spreads.reserve(param_count_);
     work.current_group = index;
+    work.state_type = group.state_dtype();
+    if (work.state_type == at::kFloat) return;
+    optimizer_.attr(interned<"_check_state_dtype">())(group.dict());
+    work.batch.compact = true;
   }
 
   void add(DeviceWork& work, const ParamGroup& group, py::handle param, const Shards::Local& local,
            py::handle entry) {
     const auto& [spread, weight, grad] = local;
-    const bool uses_last = R::uses_last_moment(work.batch.groups.back().options);
+    if constexpr (R::kNeedsShapes) {
+      if (!R::takes_shape(work.batch.groups.back().options, weight.dim()))
+        throw OperandError{optim::kWeight, "is not a matrix"};
+      work.weights.push_back(&weight);
+    }
     ParamState state;
-    if (!read_state(weight, entry, uses_last, state)) [[unlikely]] {
+    if (!read_state(work, weight, entry, state)) [[unlikely]] {
       Work(work.device()).row(std::array{&grad, &weight}, 0b10);  // no state for a faulty param
       if (work.capturing)
         throw OperandError{optim::kWeight, "has no state: step once before capture"};
       const py::object completed = optimizer_.attr("_complete_state")(param, group.dict());
-      TORCH_INTERNAL_ASSERT(read_state(weight, completed, uses_last, state));
+      TORCH_INTERNAL_ASSERT(read_state(work, weight, completed, state));
     }
     // The weight's dtype decides the precision of the maths.
     const bool too_wide = grad.scalar_type() == at::kDouble && weight.scalar_type() != at::kDouble;
     state.operands[optim::kGrad] = too_wide ? &work.keep(grad.to(at::kFloat)) : &grad;
     state.operands[optim::kWeight] = &weight;
 
-    auto row = work.row(state.operands, kWritten);
+    auto row = work.row(state.operands, kWritten, state.codes);
+    if (state.codes != 0) {
+      work.batch.scales.resize(work.batch.rows.size());
+      work.batch.scales.push_back(
+          work.scales(*state.scales, optim::Int8Moments::blocks(row.numel)));
+    }
     if (row.dtype[optim::kCompanion] == DType::kBFloat16)
       row.dtype[optim::kCompanion] = DType::kBits16;
     optim::Statistic statistic;
@@ -184,7 +215,7 @@ class OptimizerStep {
   }
 
   // False if an entry is missing or of the wrong kind, which Python then puts right.
-  bool read_state(const at::Tensor& weight, py::handle entry, bool uses_last,
+  bool read_state(const DeviceWork& work, const at::Tensor& weight, py::handle entry,
                   ParamState& state) const {
     if (!entry || !PyDict_Check(entry.ptr())) return false;
     const auto read = [&](py::handle key, at::ScalarType type, const at::Tensor*& tensor) {
@@ -196,8 +227,14 @@ class OptimizerStep {
     };
     const at::ScalarType type = weight.scalar_type();
     bool valid = read_scalar(interned<"step">(), at::kFloat, state.count);
-    for (int k = 0; k < R::kMoments - (uses_last ? 0 : 1); ++k) {
-      valid &= read(moment_keys_[k], math_type(type), state.operands[optim::kFirstMoment + k]);
+    const auto [first, count] = R::moment_keys(work.batch.groups.back().options);
+    const at::ScalarType moment_type = type == at::kDouble ? type : work.state_type;
+    for (int k = 0; k < count; ++k) {
+      valid &= read(moment_keys_[first + k], moment_type, state.operands[optim::kFirstMoment + k]);
+    }
+    if (moment_type == at::kChar) {
+      valid &= read(interned<"scales">(), at::kBFloat16, state.scales);
+      state.codes = ((1U << count) - 1) << optim::kFirstMoment;
     }
     if constexpr (R::kHasStatistic)
       valid &= read_scalar(statistic_keys_[0], math_type(type), state.statistic);
@@ -209,11 +246,12 @@ class OptimizerStep {
     return valid;
   }
 
-  [[nodiscard]] std::string operand_name(int operand) const {
+  [[nodiscard]] std::string operand_name(const ParamGroup& group, int operand) const {
     if (operand == optim::kWeight) return "";
     if (operand == optim::kGrad) return "the gradient of ";
     if (operand == optim::kCompanion) return "the master weight of ";
-    return "state '" + std::string(py::str(moment_keys_[operand - optim::kFirstMoment])) + "' of ";
+    const int key = R::moment_keys(read_options_(group)).first + operand - optim::kFirstMoment;
+    return "state '" + std::string(py::str(moment_keys_[key])) + "' of ";
   }
 
   // Runs the first pass over the gradients, and returns their norm if that is `wanted`.
@@ -242,7 +280,7 @@ class OptimizerStep {
             exchange->weigh(work, work.view_norms(gradients.l2_norms, 1), work.spreads));
     }
     if (!wanted) return std::nullopt;
-    return across_ranks ? exchange->total(norms, type) : combine_norms(norms, 2);
+    return across_ranks ? exchange->total(norms, type, home_) : combine_norms(norms, 2);
   }
 
   void count_call() const {
@@ -271,6 +309,7 @@ class OptimizerStep {
   const bool master_weights_;
   const bool capturable_;
   size_t param_count_ = 0;
+  c10::Device home_ = at::kCPU;
   PerDevice<DeviceWork> works_;
   Shards shards_{[this] { return optimizer_.attr("_params"); }};
 };
@@ -280,11 +319,11 @@ class OptimizerStep {
 template <class R, class Configure>
 void define_step(py::module_& module, const char* name, Configure configure,
                  optim::Clipping clipping = optim::Clipping::kTorch) {
-  define(module, name, [=](py::handle optimizer, OptionalTensor scale, OptionalTensor found_inf) {
-    using Step = OptimizerStep<R, decltype(configure(optimizer))>;
-    return Step(optimizer, {std::move(scale), std::move(found_inf)}, configure(optimizer))
-        .run(clipping);
-  });
+  define(module, name,
+         [=](py::handle optimizer, const OptionalTensor& scale, const OptionalTensor& found_inf) {
+           using Step = OptimizerStep<R, decltype(configure(optimizer))>;
+           return Step(optimizer, {scale, found_inf}, configure(optimizer)).run(clipping);
+         });
 }
 
 }  // namespace apex::bindings

@@ -15,16 +15,6 @@ bool flag(py::handle optimizer) {
   return optimizer.attr(interned<kName>()).template cast<bool>();
 }
 
-optim::Adam::Options adam_options(const ParamGroup& group, bool decoupled) {
-  const auto [beta1, beta2] = group.betas();
-  return {.beta1 = beta1,
-          .beta2 = beta2,
-          .eps = group.number<"eps">(),
-          .weight_decay = group.number<"weight_decay">(),
-          .decoupled = decoupled,
-          .bias_correction = group.flag<"bias_correction">(true)};
-}
-
 auto configure_adam(py::handle optimizer) {
   return [decoupled = flag<"adam_w_mode">(optimizer),
           eps_inside_sqrt = flag<"eps_inside_sqrt">(optimizer)](const ParamGroup& group) {
@@ -79,9 +69,32 @@ auto configure_novograd(py::handle optimizer) {
   };
 }
 
+// Between moments as numbers and as int8 codes with their scales. A missing moment is None.
+void recode_moments(const py::tuple& numbers, const py::tuple& codes, const at::Tensor& scales,
+                    bool encode) {
+  std::array<const at::Tensor*, 6> tensors{};
+  unsigned coded = 0;
+  for (int k = 0; k < 3; ++k) {
+    tensors[k] = as_local_tensor(numbers[k]);
+    tensors[3 + k] = as_local_tensor(codes[k]);
+    if (tensors[3 + k] != nullptr) coded |= 8U << k;
+  }
+  if (coded == 0) return;
+  Work work(scales.device());
+  const auto row = work.row(tensors, encode ? coded : coded >> 3, coded);
+  const std::array rows{optim::Int8Moments::with_scales(
+      row, work.scales(scales, optim::Int8Moments::blocks(row.numel)))};
+  work.write([&](const auto& backend) {
+    encode ? apply(backend, optim::EncodeMoments{}, rows)
+           : apply(backend, optim::DecodeMoments{}, rows);
+  });
+}
+
 }  // namespace
 
 void bind_optimizers(py::module_& module) {
+  define(module, "recode_moments", recode_moments);
+  module.attr("BLOCK_SIZE") = multi_tensor::kBlockSize;
   define_step<optim::Adam>(module, "adam_step", configure_adam);
   define_step<optim::Adagrad>(module, "adagrad_step", configure_adagrad);
   define_step<optim::Sgd>(module, "sgd_step", configure_sgd);

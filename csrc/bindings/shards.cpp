@@ -97,10 +97,11 @@ at::Tensor Exchange::weigh(Work& work, const at::Tensor& norms,
   return norms.mul(factors);
 }
 
-at::Tensor Exchange::total(at::TensorList weighed, at::ScalarType type) const {
+at::Tensor Exchange::total(at::TensorList weighed, at::ScalarType type, c10::Device home) const {
   std::vector<at::Tensor> totals;
+  if (weighed.empty()) totals.push_back(empty_on(home, {}, at::kDouble).zero_());
   for (const at::Tensor& norms : weighed) totals.push_back(at::linalg_vector_norm(norms, p_));
-  return across_ranks(combine_norms(totals, p_).to(at::kDouble)).to(type);
+  return across_ranks(combine_norms(totals, p_)).to(type);
 }
 
 void Exchange::join(Work& work, const at::Tensor& norms, std::span<const Spread> rows) const {

@@ -33,8 +33,10 @@ class Exchange {
   // Scales the norms, so that a value which several ranks hold counts once in all.
   at::Tensor weigh(Work& work, const at::Tensor& norms, std::span<const Spread> rows) const;
 
-  // Of everything, from each device's weighed norms.
-  [[nodiscard]] at::Tensor total(at::TensorList weighed, at::ScalarType type) const;
+  // Of everything, from each device's weighed norms. With none, `home` says where the others have
+  // theirs, since each kind of device may have its own back end.
+  [[nodiscard]] at::Tensor total(at::TensorList weighed, at::ScalarType type,
+                                 c10::Device home) const;
 
   // Of each whole tensor, in place.
   void join(Work& work, const at::Tensor& norms, std::span<const Spread> rows) const;

@@ -1,7 +1,7 @@
 // The `tensor_lists` argument of an amp_C function: equally long lists, on one device.
 #pragma once
 
-#include "bindings/python.h"
+#include "bindings/warm_up.h"
 #include "bindings/work.h"
 
 namespace apex::bindings {
@@ -28,6 +28,11 @@ class TensorLists : public Work {
     result.reserve(length());
     try {
       for (int64_t i = 0; i < length(); ++i) {
+        if (WarmUp::is_due(i, length())) {
+          WarmUp warm_up;
+          for (const Items& list : lists_) warm_up.add_batch(list, i, length());
+          warm_up.run(false);
+        }
         std::array<const at::Tensor*, N> tensors{};
         for (int k = 0; k < static_cast<int>(N); ++k) {
           if (sources[k] == kNoList) continue;

@@ -28,7 +28,7 @@ std::string Work::explain(const at::Tensor& tensor, const at::Tensor& lead) cons
   if (tensor.key_set().has_any(kUnsupportedKeys)) {
     return "is a tensor subclass or wrapper, which holds no memory of its own";
   }
-  if (to_dtype(tensor.scalar_type()) == DType::kAbsent) {
+  if (to_dtype(tensor.scalar_type()) == DType::kAbsent && lead.scalar_type() != at::kChar) {
     return c10::str("has dtype ", tensor.scalar_type(),
                     ", not float16, bfloat16, float32 or float64");
   }

@@ -27,15 +27,18 @@ class Work : public Executor {
 
   // `written` has a bit per operand; null operands are absent. Tensors whose elements do not line
   // up in memory with the first written one's are replaced by copies that do, until write() ends.
+  // `codes` marks int8 moments, whose blocks follow their own memory: the others line up with them.
   template <size_t N>
-  multi_tensor::Row<N> row(const std::array<const at::Tensor*, N>& tensors, unsigned written) {
-    const int lead = written == 0 ? 0 : std::countr_zero(written);
+  multi_tensor::Row<N> row(const std::array<const at::Tensor*, N>& tensors, unsigned written,
+                           unsigned codes = 0) {
+    const int lead = written == 0 ? 0 : std::countr_zero(codes != 0 ? codes : written);
     multi_tensor::Row<N> result{.data = {}, .numel = tensors[lead]->numel(), .dtype = {}};
     bool contiguous = true;
     for (int k = 0; k < static_cast<int>(N); ++k) {
       if (tensors[k] == nullptr) continue;
       c10::TensorImpl& tensor = *tensors[k]->unsafeGetTensorImpl();
-      result.dtype[k] = to_dtype(c10::typeMetaToScalarType(tensor.dtype()));
+      result.dtype[k] = (codes >> k & 1) != 0 ? DType::kBits8
+                                              : to_dtype(c10::typeMetaToScalarType(tensor.dtype()));
       if (tensor.key_set().has_any(kUnsupportedKeys) || result.dtype[k] == DType::kAbsent ||
           tensor.device() != device() || tensor.numel() != result.numel || !has_memory(tensor))
           [[unlikely]] {
@@ -96,6 +99,14 @@ class Work : public Executor {
     begin_writes();
     run(body);
     write_back();
+  }
+
+  // Those of a row with 8-bit moments.
+  BFloat16* scales(const at::Tensor& tensor, int64_t blocks) const {
+    TORCH_CHECK(tensor.scalar_type() == at::kBFloat16 && tensor.numel() == 2 * blocks &&
+                    tensor.is_contiguous() && tensor.device() == device(),
+                "state 'scales' does not go with its 8-bit moments");
+    return static_cast<BFloat16*>(address(tensor, true));
   }
 
   // The address of a one-element tensor that a kernel writes.

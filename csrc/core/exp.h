@@ -1,11 +1,13 @@
 // e^x in forms that vectorise on the CPU, where std::exp is a call per element.
 #pragma once
 
+#include <numbers>
+
 #include "core/portable.h"
 
 namespace apex {
 
-inline constexpr float kLog2E = 1.44269504F;
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 // Within 2 ulps.
 APEX_HD float exponential(float x) {
@@ -14,7 +16,7 @@ APEX_HD float exponential(float x) {
 #else
   // x = n ln 2 + r. Adding kRounder leaves n in the low bits; n times kLn2High is exact.
   constexpr float kRounder = 0x1.8p23F;
-  constexpr float kLn2High = 0x1.62e4p-1F;
+  constexpr float kLn2High = 0x1.62e4p-1F;  // NOLINT(modernize-use-std-numbers)
   constexpr float kLn2Low = 0x1.7f7d1cp-20F;
   x = x < -104 ? -104 : (x > 89 ? 89 : x);
   const float shifted = x * kLog2E + kRounder;

@@ -1,4 +1,4 @@
-// 16-bit storage types and their conversions. The host forms are branch-free, so that loops over
+// Narrow storage types and their conversions. The host forms are branch-free, so that loops over
 // them vectorise, and give the same bits as the GPU's instructions for everything but NaN payloads.
 #pragma once
 
@@ -24,6 +24,12 @@ struct Bits16 {
   uint16_t bits;
 };
 
+// Eight opaque bits, which travel in the lowest byte of a float.
+struct Bits8 {
+  uint8_t bits;
+};
+
+APEX_HD float widen(Bits8 value) { return bit_cast<float>(uint32_t{value.bits}); }
 APEX_HD float widen(float value) { return value; }
 APEX_HD double widen(double value) { return value; }
 APEX_HD float widen(BFloat16 value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
@@ -77,6 +83,8 @@ APEX_HD Storage narrow(T value) {
     return to_bfloat16(static_cast<float>(value));
   } else if constexpr (std::same_as<Storage, Bits16>) {
     return {static_cast<uint16_t>(bit_cast<uint32_t>(static_cast<float>(value)) >> 16)};
+  } else if constexpr (std::same_as<Storage, Bits8>) {
+    return {static_cast<uint8_t>(bit_cast<uint32_t>(value))};
   } else {
     return static_cast<Storage>(value);
   }

@@ -13,8 +13,8 @@ inline constexpr int kPackBytes = 16;
 
 // The type that moves kBytes in one access.
 template <size_t kBytes>
-using Word = std::tuple_element_t<std::countr_zero(kBytes) - 1,
-                                  std::tuple<uint16_t, uint32_t, uint64_t, uint4>>;
+using Word = std::tuple_element_t<std::countr_zero(kBytes),
+                                  std::tuple<uint8_t, uint16_t, uint32_t, uint64_t, uint4>>;
 
 // Converts the kLanes elements at the start of `bits`.
 template <class S, int kLanes, class T, class Bits>

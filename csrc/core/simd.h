@@ -48,15 +48,26 @@ void for_each(int64_t count, Body body) {
   for (int64_t i = 0; i < count; ++i) body(i);
 }
 
+inline constexpr int kFoldLanes = 64;  // several registers, to cover the latency of an addition
+inline constexpr int kCacheLineBytes = 64;
+
+struct Idle {
+  void operator()(int64_t /*first*/) const {}
+};
+
 // Combines term(0) ... term(count - 1) in an order that depends on `count` alone.
-template <class T, class Combine, class Term>
-T fold(int64_t count, Combine combine, Term term, T identity = 0) {
-  constexpr int kLanes = 64;  // several registers, to cover the latency of an addition
+// meanwhile(first) is called before each whole run of kFoldLanes terms.
+template <class T, class Combine, class Term, class Meanwhile = Idle>
+T fold(int64_t count, Combine combine, Term term, T identity = -T{0}, Meanwhile meanwhile = {}) {
+  constexpr int kLanes = kFoldLanes;
   T lanes[kLanes];
   for_each(kLanes, [&](int64_t i) { lanes[i] = identity; });
   int64_t first = 0;
   const auto accumulate = [&](int64_t i) { lanes[i] = combine(lanes[i], term(first + i)); };
-  for (; first + kLanes <= count; first += kLanes) for_each(kLanes, accumulate);
+  for (; first + kLanes <= count; first += kLanes) {
+    meanwhile(first);
+    for_each(kLanes, accumulate);
+  }
   for_each(count - first, accumulate);
 #pragma GCC unroll 6
   for (int half = kLanes / 2; half > 0; half /= 2) {

@@ -67,6 +67,40 @@ __global__ void __launch_bounds__(reduce::kBlockThreads)
   }
 }
 
+struct ShortGradientArguments {
+  CrossEntropyBackward problem;
+  reduce::RowBlocks blocks;
+};
+
+// A thread turns a staged row into its gradient. The logits must be aligned as the result is.
+template <class S, class T = MathOf<S>>
+__global__ void __launch_bounds__(reduce::kBlockThreads)
+    short_gradient_kernel(const __grid_constant__ ShortGradientArguments arguments) {
+  constexpr int kLanes = reduce::Slice<S>::kLanes;
+  const auto& [problem, blocks] = arguments;
+  const int length = blocks.rows.length;
+  await_prior_kernels();
+  S* const staged = blocks.stage<S>();
+  for (int i = threadIdx.x; i < blocks.count(); i += reduce::kBlockThreads) {
+    const int64_t row = blocks.first_row() + i;
+    const bool ignored = problem.ignores(row);
+    const int label = problem.labels[row];
+    const RowGradient<T> gradient(problem, row);
+    S* const values = staged + i * length;
+#pragma unroll 4
+    for (int j = 0; j < length; ++j)
+      values[j] = narrow<S>(ignored ? 0 : gradient(widen(values[j]), j == label));
+  }
+  __syncthreads();
+
+  S* const out = static_cast<S*>(problem.dlogits) + blocks.first_row() * length;
+  const int size = blocks.count() * length;
+  for (int pack = threadIdx.x; pack < size / kLanes; pack += reduce::kBlockThreads) {
+    reinterpret_cast<uint4*>(out)[pack] = reinterpret_cast<const uint4*>(staged)[pack];
+  }
+  if (const int i = size / kLanes * kLanes + threadIdx.x; i < size) out[i] = staged[i];
+}
+
 }  // namespace
 
 void run(const Cuda& cuda, const CrossEntropyForward& problem) {
@@ -86,6 +120,10 @@ void run(const Cuda& cuda, const CrossEntropyBackward& problem) {
   reduce::Split split = reduce::Split::fitting(written);
   split.cut(written, split.packs(written));
   dispatch_number(logits.dtype, [&]<class S>(Type<S>) {
+    if (reduce::are_short(logits) && reinterpret_cast<uintptr_t>(logits.data) % kPackBytes == 0) {
+      const reduce::RowBlocks blocks(logits);
+      return launch(cuda, short_gradient_kernel<S>, blocks.grid(), {problem, blocks});
+    }
     launch(cuda, gradient_kernel<S>, split.grid(logits.count), {problem, split});
   });
 }

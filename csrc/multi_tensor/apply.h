@@ -6,6 +6,8 @@
 //   tile.row, tile.dtype(k)  the row's position in the list, and how operand k is stored
 //   tile.each(f)           calls f(operand 0, operand 1, ...) on each element, by reference
 //   tile.fold(combine, f)  combines what f returns
+//   tile.each_of<k...>(f)  calls f(the element's index in its row, operand k, ...)
+//   tile.share_block_maximum<k>()  gives each element the largest operand k of its block
 // An op that reduces names its Norm and returns Terms. Each op is listed in instances.h.
 #pragma once
 
@@ -29,7 +31,10 @@ struct Row {
     return std::ranges::count(dtype, DType::kFloat64) > 0 ? DType::kFloat64 : DType::kFloat32;
   }
 
-  [[nodiscard]] Row<1> operand(int k) const { return {{data[k]}, numel, {dtype[k]}}; }
+  template <class... K>
+  [[nodiscard]] Row<sizeof...(K)> operands(K... k) const {
+    return {{data[k]...}, numel, {dtype[k]...}};
+  }
 };
 
 template <int N>
@@ -41,12 +46,19 @@ bool has_fp64(std::span<const Row<N>> rows) {
 enum Access : uint8_t {
   kRead = 1,
   kWrite = 2,
-  kOptional = 4,  // may be absent
+  kOptional = 4,        // may be absent
+  kBytes = 8,           // is Bits8
+  kPerBlock = 16,       // is one bf16 for each kBlockSize elements, all of which see it
+  kUnused = kOptional,  // neither read nor written, and so known to be absent
   kUpdate = kRead | kWrite,
   kOptionalRead = kOptional | kRead,
   kOptionalWrite = kOptional | kWrite,
   kOptionalUpdate = kOptional | kUpdate,
 };
+
+constexpr Access operator|(Access a, Access b) { return static_cast<Access>(int{a} | int{b}); }
+
+inline constexpr int kBlockSize = 32;
 
 // The dtypes of a row's operands, a byte each. Those that are not named are fp32.
 enum class Signature : uint64_t {};
@@ -90,6 +102,9 @@ struct Elementwise {
   // Per launch. An op on single tensors says 1, and its launch is cheaper for the small table.
   static constexpr int kMaxRows = std::numeric_limits<int>::max();
   static constexpr bool kBackwards = false;  // the order in which the GPU takes the chunks
+  static constexpr int kMinBlocks =
+      0;  // per multiprocessor, if an op would take too many registers
+  static constexpr bool kTakesFp64 = true;
   // The dtype combinations that get vector accesses on the GPU. All others work too.
   using FastTypes = Signatures<signature(kF32), signature(kF16), signature(kBF16)>;
 
@@ -97,6 +112,8 @@ struct Elementwise {
     int k = 0;
     return ((k++ == operand && (kAccess & access) != 0) || ...);
   }
+
+  APEX_HD static constexpr bool any_has(Access access) { return ((kAccess & access) || ...); }
 
   // A skipped row is neither read nor written.
   template <class T>

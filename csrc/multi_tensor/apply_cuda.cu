@@ -56,6 +56,7 @@ template <class Op, Signature kTypes>
 bool fits(const Row<Op::kOperands>& row) {
   for (int k = 0; k < Op::kOperands; ++k) {
     if (Op::has(kOptional, k) && row.dtype[k] == DType::kAbsent) continue;
+    if (Op::has(kPerBlock, k)) continue;
     const size_t alignment = size_of(dtype_of(kTypes, k)) * VectorAccess<Op, kTypes>::kLanes;
     if (row.dtype[k] != dtype_of(kTypes, k)) return false;
     if (reinterpret_cast<uintptr_t>(row.data[k]) % alignment != 0) return false;
@@ -66,13 +67,13 @@ bool fits(const Row<Op::kOperands>& row) {
 // The first of the op's fast types that the row fits.
 template <class Op, Signature... kTypes>
 uint8_t choose_path(const Row<Op::kOperands>& row, Signatures<kTypes...>) {
-  uint8_t path = 0;
+  [[maybe_unused]] uint8_t path = 0;
   return ((fits<Op, kTypes>(row) || (++path, false)) || ...) ? path : kScalarPath;
 }
 
 template <class Op, Signature... kTypes, class Visit>
 __device__ bool take_path(uint8_t path, Signatures<kTypes...>, Visit visit) {
-  uint8_t candidate = 0;
+  [[maybe_unused]] uint8_t candidate = 0;
   return ((path == candidate++ && (visit(VectorAccess<Op, kTypes>{}), true)) || ...);
 }
 
@@ -105,7 +106,7 @@ __device__ Value reduce_block(const Value& value) {
 }
 
 template <class Op, class T>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, Op::kMinBlocks)
     apply_kernel(const __grid_constant__ Table<Op> table) {
   const int block = Op::kBackwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   const int entry = table.find_row(block);
@@ -187,7 +188,7 @@ void apply(const Cuda& cuda, const Op& op, Rows<Op> rows, const Reduction<Op>& r
       table.paths[i] = choose_path<Op>(table.rows[i], typename Op::FastTypes{});
     }
     launch_rows<float>(cuda, table);
-    launch_rows<double>(cuda, table);
+    if constexpr (Op::kTakesFp64) launch_rows<double>(cuda, table);
   }
   if constexpr (Op::kTerms > 0) {
     const unsigned jobs = reduction.end_job() - reduction.first_job();
@@ -200,8 +201,9 @@ void run_each(const Cuda& cuda, const Task& task, int count) {
   launch(cuda, task_kernel<Task>, {static_cast<unsigned>(count), 1}, task);
 }
 
-#define APEX_INSTANTIATE_OP(Op) \
-  template void apply(const Cuda&, const Op&, Rows<Op>, const Reduction<Op>&);
+#define APEX_INSTANTIATE_OP(...)                                          \
+  template void apply(const Cuda&, const __VA_ARGS__&, Rows<__VA_ARGS__>, \
+                      const Reduction<__VA_ARGS__>&);
 #define APEX_INSTANTIATE_TASK(Task) template void run_each(const Cuda&, const Task&, int);
 APEX_INSTANCES(APEX_INSTANTIATE_OP, APEX_INSTANTIATE_TASK)
 

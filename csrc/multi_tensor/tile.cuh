@@ -35,6 +35,7 @@ template <class Op, class T, class AccessType>
 class ThreadTile {
  public:
   using Value = T;
+  static constexpr bool kOnCpu = false;
   const int row;
 
   __device__ ThreadTile(const Row<Op::kOperands>& tensors, int row, int64_t chunk_begin,
@@ -42,6 +43,7 @@ class ThreadTile {
       : row(row), tensors_(tensors), first_(chunk_begin + threadIdx.x * kLanes), access_(access) {}
 
   __device__ DType dtype(int operand) const {
+    if (!Op::has(kUpdate, operand)) return DType::kAbsent;
     return AccessType::dtype(tensors_.dtype[operand], operand);
   }
 
@@ -49,11 +51,19 @@ class ThreadTile {
     for_each_pack(kRead, [&](int k, int i, const auto* address) {
       load_pack<kLanes>(address, &values_[k][i]);
     });
+    for_each_block(kRead, [&](int k, int i, const BFloat16* address) {
+      const float value = widen(*address);
+#pragma unroll
+      for (int lane = 0; lane < kLanes; ++lane) values_[k][i + lane] = value;
+    });
   }
 
   __device__ void store() const {
     for_each_pack(kWrite, [&]<class S>(int k, int i, S* address) {
       store_pack<kLanes>(address, &values_[k][i]);
+    });
+    for_each_block(kWrite, [&](int k, int i, BFloat16* address) {
+      if (threadIdx.x % kThreadsPerBlockValue == 0) *address = narrow<BFloat16>(values_[k][i]);
     });
   }
 
@@ -72,21 +82,68 @@ class ThreadTile {
     return total;
   }
 
+  // Also on elements past the row's end, which are zeros.
+  template <int... k, class Body>
+  __device__ void each_of(Body body) {
+#pragma unroll
+    for (int i = 0; i < Op::kElements; ++i) {
+      const int lane = i % kLanes;
+      body(static_cast<uint32_t>(first_) + (i - lane) * kBlockThreads + lane, values_[k][i]...);
+    }
+  }
+
+  template <int k>
+  __device__ void share_block_maximum() {
+#pragma unroll
+    for (int i = 0; i < Op::kElements; i += kLanes) {
+      T* const values = &values_[k][i];
+      T peak = values[0];
+#pragma unroll
+      for (int lane = 1; lane < kLanes; ++lane) peak = max(peak, values[lane]);
+#pragma unroll
+      for (int distance = 1; distance < kThreadsPerBlockValue; distance *= 2) {
+        peak = max(peak, __shfl_xor_sync(~0U, peak, distance));
+      }
+#pragma unroll
+      for (int lane = 0; lane < kLanes; ++lane) values[lane] = peak;
+    }
+  }
+
  private:
   static constexpr int kLanes = AccessType::kLanes;
+  static constexpr int kThreadsPerBlockValue = kBlockSize / kLanes;
 
   template <class Body>
   __device__ void for_each_pack(Access access, Body body) const {
 #pragma unroll
     for (int k = 0; k < Op::kOperands; ++k) {
-      if (!Op::has(access, k)) continue;
-      dispatch<std::min<int>(sizeof(T), kPackBytes / kLanes)>(dtype(k), [&]<class S>(Type<S>) {
+      if (!Op::has(access, k) || Op::has(kPerBlock, k)) continue;
+      const auto visit = [&]<class S>(Type<S>) {
         S* const first = static_cast<S*>(tensors_.data[k]) + first_;
 #pragma unroll
         for (int i = 0; i < Op::kElements; i += kLanes) {
           if (access_.covers(i)) body(k, i, first + i * kBlockThreads);
         }
-      });
+      };
+      if (!Op::has(kBytes, k)) {
+        dispatch<std::min<int>(sizeof(T), kPackBytes / kLanes)>(dtype(k), visit);
+      } else if constexpr (Op::any_has(kBytes)) {
+        if (dtype(k) != DType::kAbsent) visit(Type<Bits8>{});
+      }
+    }
+  }
+
+  template <class Body>
+  __device__ void for_each_block(Access access, Body body) const {
+#pragma unroll
+    for (int k = 0; k < Op::kOperands; ++k) {
+      if (!Op::has(access, k) || !Op::has(kPerBlock, k)) continue;
+      auto* const first =
+          static_cast<BFloat16*>(tensors_.data[k]) + static_cast<uint64_t>(first_) / kBlockSize;
+#pragma unroll
+      for (int i = 0; i < Op::kElements; i += kLanes) {
+        if (access_.covers(i)) body(k, i, first + i * (kBlockThreads / kBlockSize));
+      }
     }
   }
 

@@ -1,5 +1,5 @@
 // The norms on the CPU. A row is read from memory once; its later passes run from the cache.
-#include <memory>
+#include <vector>
 
 #include "core/reduce.h"
 #include "core/simd.h"
@@ -17,10 +17,9 @@ constexpr int64_t kMinRowsPerBlock = 8;
 template <class T>
 class RowBuffers {
  public:
-  RowBuffers(int64_t width, int count)
-      : width_(width), memory_(std::make_unique<T[]>(width * count)) {}
+  RowBuffers(int64_t width, int count) : width_(width), memory_(width * count) {}
 
-  T* operator[](int slot) const { return memory_.get() + slot * width_; }
+  T* operator[](int slot) const { return memory_.data() + slot * width_; }
 
   [[nodiscard]] simd::Window<T> window(int slot, const Matrix& matrix, int64_t row) const {
     return {matrix.data, matrix.dtype, row * matrix.stride, width_, (*this)[slot]};
@@ -28,7 +27,7 @@ class RowBuffers {
 
  private:
   int64_t width_;
-  std::unique_ptr<T[]> memory_;
+  mutable std::vector<T> memory_;
 };
 
 template <class T>
@@ -49,13 +48,32 @@ struct Affine {
   const T* bias = nullptr;
 };
 
+// A row that will soon be read or written. Sums fetch it, as they would leave the memory idle.
+class Upcoming {
+ public:
+  Upcoming(const Matrix& matrix, int64_t row)
+      : bytes_(size_of(matrix.dtype)),
+        start_(static_cast<const char*>(matrix.data) + row * matrix.stride * bytes_) {}
+
+  void fetch(int64_t first) const {
+    for (int offset = 0; offset < simd::kFoldLanes * bytes_; offset += simd::kCacheLineBytes) {
+      __builtin_prefetch(start_ + first * bytes_ + offset);
+    }
+  }
+
+ private:
+  int bytes_;
+  const char* start_;
+};
+
 template <class T, class Term>
-T mean_of(int64_t width, Term term) {
+T mean_of(int64_t width, Term term, std::same_as<Upcoming> auto... upcoming) {
   constexpr int64_t kRun = 8192;  // bounds the rounding error of very wide rows
   double total = 0;
   for (int64_t first = 0; first < width; first += kRun) {
-    total += simd::fold<T>(std::min(kRun, width - first), Sum{},
-                           [=](int64_t i) { return term(first + i); });
+    total += simd::fold<T>(
+        std::min(kRun, width - first), Sum{}, [=](int64_t i) { return term(first + i); }, -T{0},
+        [=]([[maybe_unused]] int64_t i) { (upcoming.fetch(first + i), ...); });
   }
   return static_cast<T>(total / static_cast<double>(width));
 }
@@ -74,10 +92,12 @@ void forward_row(const Forward& problem, const Affine<T>& affine, const RowBuffe
   }
 
   const auto offset_from = [=](T pivot) {
-    return mean_of<T>(width, [=](int64_t i) { return x[i] - pivot; });
+    return mean_of<T>(width, [=](int64_t i) { return x[i] - pivot; }, Upcoming(problem.y, row));
   };
   const auto spread_about = [=](T pivot) {
-    return mean_of<T>(width, [=](int64_t i) { return (x[i] - pivot) * (x[i] - pivot); });
+    return mean_of<T>(
+        width, [=](int64_t i) { return (x[i] - pivot) * (x[i] - pivot); },
+        Upcoming(problem.x, row + 1));
   };
   T mean = problem.centered ? offset_from(0) : 0;
   T variance = spread_about(mean);
@@ -121,8 +141,11 @@ void backward_row(const Backward& problem, const Affine<T>& affine, const RowBuf
 
   const auto h = [=](int64_t i) { return dy[i] * scale[i]; };
   const InputGradient<T> gradient(
-      problem.centered, rstd, problem.centered ? mean_of<T>(width, h) : 0,
-      mean_of<T>(width, [=](int64_t i) { return h(i) * normalized[i]; }));
+      problem.centered, rstd,
+      problem.centered ? mean_of<T>(width, h, Upcoming(problem.dx, row)) : 0,
+      mean_of<T>(
+          width, [=](int64_t i) { return h(i) * normalized[i]; }, Upcoming(problem.saved, row + 1),
+          Upcoming(problem.dy, row + 1)));
   const auto dx = buffers.window(0, problem.dx, row);
   T* out = dx.values();
   simd::for_each(width, [=](int64_t i) { out[i] = gradient(h(i), normalized[i]); });

@@ -19,7 +19,10 @@ struct Adam : Rule<3> {
     bool maximize = false;
   };
 
-  static bool uses_last_moment(const Options& options) { return options.amsgrad; }
+  static constexpr int kFewestMoments = 2;
+  static constexpr DType kNarrowestMoments = DType::kBits8;
+
+  static MomentKeys moment_keys(const Options& options) { return {0, options.amsgrad ? 3 : 2}; }
 
   template <class T>
   class Formula {
@@ -34,6 +37,11 @@ struct Adam : Rule<3> {
           unbias_second_(1 / bias_correction(options.bias_correction, options.beta2, step.count)),
           inner_eps_(options.eps_inside_sqrt ? options.eps : 0),
           outer_eps_(options.eps_inside_sqrt ? 0 : options.eps) {}
+
+    APEX_HD void operator()(T grad, T& weight, T& first, T& second) const {
+      advance(grad, weight, first, second);
+      weight -= lr_ * direction(weight, first, second);
+    }
 
     APEX_HD void operator()(T grad, T& weight, T& first, T& second, T& max_second) const {
       advance(grad, weight, first, second);

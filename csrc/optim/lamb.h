@@ -8,6 +8,8 @@
 namespace apex::optim {
 
 struct Lamb : Rule<2> {
+  static constexpr DType kNarrowestMoments = DType::kBFloat16;
+
   struct Options {
     Adam::Options adam;
     bool always_trust_ratio;  // also where there is no weight decay
@@ -23,10 +25,16 @@ struct Lamb : Rule<2> {
   };
 };
 
+using LambTypes = PlainTypes<signature(kF32, kF32, kF16, kBF16, kBF16),
+                             signature(kBF16, kBF16, DType::kBits16, kBF16, kBF16)>;
+
 struct LambMoments : RuleOp<Lamb, kRead, kRead, kOptionalRead, kUpdate, kUpdate> {
   using Norm = multi_tensor::L2Norm;
   static constexpr int kTerms = 2;     // the weight's norm and the update's
   static constexpr int kElements = 8;  // halves the block reductions: 3% of a step on small tensors
+  using FastTypes = LambTypes;
+
+  bool compact;
 
   template <class Tile, class T = typename Tile::Value>
   APEX_HD multi_tensor::Terms<T, 2> operator()(Tile& tile) const {
@@ -37,11 +45,17 @@ struct LambMoments : RuleOp<Lamb, kRead, kRead, kOptionalRead, kUpdate, kUpdate>
       plan.formula.advance(grad * plan.grad_factor, weight, first, second);
       return Norm::term(plan.formula.direction(weight, first, second));
     });
+    if constexpr (std::same_as<T, float>) {
+      if (tile.dtype(kFirstMoment) == kBF16 && compact)
+        BFloat16Moments::encode<Lamb::kMoments>(tile, plan.dither);
+    }
     return {weights, updates};
   }
 };
 
-struct LambWeights : RuleOp<Lamb, kOptional, kUpdate, kOptionalUpdate, kRead, kRead> {
+struct LambWeights : RuleOp<Lamb, kUnused, kUpdate, kOptionalUpdate, kRead, kRead> {
+  using FastTypes = LambTypes;
+
   const double* norms;  // from LambMoments
 
   template <class Tile, class T = typename Tile::Value>
@@ -65,7 +79,7 @@ void update(const Backend& backend, const Batch<Lamb>& batch, const Gradients& g
   const multi_tensor::Reduction<LambMoments> reduction(
       backend, batch.rows, {.per_row = norms, .overflow = gradients.overflow});
   const auto* plans = prepare(backend, batch, gradients);
-  multi_tensor::apply(backend, LambMoments{{{}, plans}}, batch.rows, reduction);
+  multi_tensor::apply(backend, LambMoments{{{}, plans}, batch.compact}, batch.rows, reduction);
   if (batch.join_shards) batch.join_shards(norms, LambMoments::kTerms, TensorNorm::kL2);
   multi_tensor::apply(backend, LambWeights{{{}, plans}, norms}, batch.rows);
 }

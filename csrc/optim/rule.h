@@ -26,13 +26,23 @@ struct Step {
 
 enum class TensorNorm : uint8_t { kNone, kL2, kMax };
 
+// Which of an optimizer's state keys a group uses.
+struct MomentKeys {
+  int first;
+  int count;
+};
+
 template <int kMomentCount>
 struct Rule {
   static constexpr int kMoments = kMomentCount;
+  static constexpr int kFewestMoments = kMomentCount;  // that Formula can be called with
   static constexpr bool kHasStatistic = false;
 
-  // A group may leave the last moment out. It then reads as zero and costs no memory traffic.
-  static bool uses_last_moment(const auto& /*options*/) { return true; }
+  static constexpr bool kNeedsShapes = false;
+  static constexpr DType kNarrowestMoments = DType::kFloat32;
+
+  // A group may leave the last moment out. It then costs no memory traffic.
+  static MomentKeys moment_keys(const auto& /*options*/) { return {0, kMoments}; }
 
   APEX_HD static TensorNorm tensor_norm(const auto& /*options*/) { return TensorNorm::kNone; }
 };

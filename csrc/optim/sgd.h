@@ -13,7 +13,11 @@ struct Sgd : Rule<1> {
     bool decay_after_momentum;
   };
 
-  static bool uses_last_moment(const Options& options) { return options.momentum != 0; }
+  static constexpr DType kNarrowestMoments = DType::kBFloat16;
+
+  static MomentKeys moment_keys(const Options& options) {
+    return {0, options.momentum != 0 ? 1 : 0};
+  }
 
   template <class T>
   class Formula {
@@ -29,6 +33,7 @@ struct Sgd : Rule<1> {
     APEX_HD void operator()(T grad, T& weight, T& buffer) const {
       grad += decay_.l2(weight);
       // The first step overwrites the buffer, which amp_C's callers may leave uninitialised.
+      // Without momentum it is absent, and ignored likewise.
       buffer = (keep_ == 0 ? 0 : keep_ * buffer) + take_ * grad;
       weight -= lr_ * (grad_share_ * grad + buffer_share_ * buffer + decay_.decoupled(weight));
     }

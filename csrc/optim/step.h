@@ -8,12 +8,13 @@
 #include <vector>
 
 #include "optim/gradients.h"
-#include "optim/master_weights.h"
+#include "optim/moments.h"
 #include "optim/rule.h"
 
 namespace apex::optim {
 
-using multi_tensor::Access, multi_tensor::signature;
+using multi_tensor::Access, multi_tensor::signature, multi_tensor::Signature,
+    multi_tensor::Signatures;
 using multi_tensor::kBF16, multi_tensor::kF16, multi_tensor::kF32;
 using enum multi_tensor::Access;
 
@@ -40,6 +41,9 @@ struct Batch {
   std::vector<Group<R>> groups;
   std::vector<Row> rows;
   std::vector<Counters> counters;  // one per row, in ascending order of group
+  // Whether narrow moments are in a format of moments.h. amp_C's are merely narrow.
+  bool compact = false;
+  std::vector<BFloat16*> scales;  // [2][blocks], at the place of each row with 8-bit moments
 
   // Set where rows are shards. Turns their norms, [rows][terms], into those of whole tensors.
   std::function<void(double* norms, int terms, TensorNorm kind)> join_shards;
@@ -58,7 +62,7 @@ struct Batch {
 
   [[nodiscard]] std::vector<multi_tensor::Row<1>> grads() const {
     std::vector<multi_tensor::Row<1>> list(rows.size());
-    std::ranges::transform(rows, list.begin(), [](const Row& row) { return row.operand(kGrad); });
+    std::ranges::transform(rows, list.begin(), [](const Row& row) { return row.operands(kGrad); });
     return list;
   }
 
@@ -73,6 +77,7 @@ template <class R, class T>
 struct alignas(16) Plan {
   T grad_factor;
   typename R::template Formula<T> formula;
+  Dither dither;
 };
 
 template <class R>
@@ -116,22 +121,29 @@ struct Prepare {
                     .statistic = {tensor.statistic, tensor.statistic_dtype}};
     dispatch_math(tensor.math_dtype, [&]<class T>(Type<T>) {
       // Both members of the union start here.
-      new (&plans[row].fp32)
-          Plan<R, T>{static_cast<T>(gradients.unscale.get() * clip), {group.options, step}};
+      new (&plans[row].fp32) Plan<R, T>{static_cast<T>(gradients.unscale.get() * clip),
+                                        {group.options, step},
+                                        Dither(step.count)};
     });
   }
 };
 
+// The usual gradients, weights and companions, with moments in kMoment and any scales in bf16.
+template <DType kMoment, Signature... kMore>
+using UsualTypes =
+    Signatures<signature(kF32, kF32, kF16, kMoment, kMoment, kMoment, kBF16, kBF16),
+               signature(kBF16, kBF16, DType::kBits16, kMoment, kMoment, kMoment, kBF16, kBF16),
+               signature(kF32, kBF16, DType::kBits16, kMoment, kMoment, kMoment, kBF16, kBF16),
+               signature(kF16, kF16, kF32, kMoment, kMoment, kMoment, kBF16, kBF16), kMore...>;
+
+// With fp32 moments there are amp_C's forms too.
+template <Signature... kMore>
+using PlainTypes = UsualTypes<kF32, signature(kF32, kF16, kF32), signature(kF16, kF32, kF16),
+                              signature(kBF16, kF32, kBF16), kMore...>;
+
 // The base of an op that follows the plans.
 template <class R, Access... kAccess>
 struct RuleOp : multi_tensor::Elementwise<kAccess...> {
-  // Gradient, weight and companion; the moments are fp32.
-  using FastTypes =
-      multi_tensor::Signatures<signature(kF32, kF32, kF16), signature(kBF16, kBF16, DType::kBits16),
-                               signature(kF32, kBF16, DType::kBits16), signature(kF16, kF16, kF32),
-                               signature(kF32, kF16, kF32), signature(kF16, kF32, kF16),
-                               signature(kBF16, kF32, kBF16)>;
-
   const PlanSlot<R>* plans;
 
   template <class T>
@@ -149,26 +161,72 @@ struct RuleOp : multi_tensor::Elementwise<kAccess...> {
   }
 };
 
-template <class R, class = std::make_index_sequence<R::kMoments>>
-struct Update;
+template <class R, class Format, Access kLast, class = std::make_index_sequence<R::kMoments>>
+struct UpdateOperands;
 
-template <class R, size_t... kMoment>
-struct Update<R, std::index_sequence<kMoment...>>
+template <class R, class Format, Access kLast, size_t... kMoment>
+struct UpdateOperands<R, Format, kLast, std::index_sequence<kMoment...>>
     : RuleOp<R, kRead, kUpdate, kOptionalUpdate,
-             (kMoment + 1 == R::kMoments ? kOptionalUpdate : kUpdate)...> {
+             (kMoment + 1 == R::kMoments ? kLast : kUpdate)...> {};
+
+template <class R, Access kLast, size_t... kMoment>
+struct UpdateOperands<R, Int8Moments, kLast, std::index_sequence<kMoment...>>
+    : RuleOp<R, kRead, kUpdate, kOptionalUpdate,
+             (kMoment + 1 == R::kMoments ? kLast : kUpdate) | kBytes..., kUpdate | kPerBlock,
+             kUpdate | kPerBlock> {};
+
+// kLast is the last moment's access. The compact formats are short of registers, so they have
+// separate kernels for rows with it and rows without.
+template <class R, class Format, Access kLast>
+struct Update : UpdateOperands<R, Format, kLast> {
+  static constexpr bool kIsPlain = std::same_as<Format, PlainMoments>;
+  static constexpr bool kTakesFp64 = kIsPlain;
+  static constexpr int kElements = kIsPlain ? 4 : 8;
+  static constexpr int kMinBlocks = Format::kDType == DType::kBits8 ? 7 : 0;  // 5% ahead of 5 or 8
+  using FastTypes = std::conditional_t<kIsPlain, PlainTypes<>, UsualTypes<Format::kDType>>;
+
   template <class Tile, class T = typename Tile::Value>
   APEX_HD void operator()(Tile& tile) const {
+    const Plan<R, T> plan = this->template plan_of<T>(tile.row);
     join_weights(tile);
-    tile.each([plan = this->template plan_of<T>(tile.row)](T grad, T& weight, T&, auto&... moments) {
-      // On copies: a CPU would read through each reference again after every write.
-      T copies[] = {moments..., weight};
-      plan.formula(grad * plan.grad_factor, copies[R::kMoments], copies[kMoment]...);
-      weight = copies[R::kMoments];
-      ((moments = copies[kMoment]), ...);
-    });
+    Format::template decode<R::kMoments>(tile);
+    if (leaves_last_out(tile)) {
+      follow(tile, plan, std::make_integer_sequence<int, R::kFewestMoments>{});
+    } else {
+      follow(tile, plan, std::make_integer_sequence<int, R::kMoments>{});
+    }
+    Format::template encode<R::kMoments>(tile, plan.dither);
     split_weights(tile);
   }
+
+ private:
+  // A GPU has arithmetic to spare for an absent moment, and would rather not hold the code twice.
+  template <class Tile>
+  APEX_HD static bool leaves_last_out(const Tile& tile) {
+    return kLast == kUnused ||
+           (Tile::kOnCpu && tile.dtype(kFirstMoment + R::kMoments - 1) == DType::kAbsent);
+  }
+
+  template <class Tile, class T, int... kMoment>
+  APEX_HD static void follow(Tile& tile, const Plan<R, T>& plan,
+                             std::integer_sequence<int, kMoment...> /*moments*/) {
+    tile.each([plan](T grad, T& weight, T&, auto&... rest) {
+      // On copies: a CPU would read through each reference again after every write.
+      T* const moments[] = {&rest...};
+      T copies[] = {weight, *moments[kMoment]...};
+      plan.formula(grad * plan.grad_factor, copies[0], copies[1 + kMoment]...);
+      weight = copies[0];
+      ((*moments[kMoment] = copies[1 + kMoment]), ...);
+    });
+  }
 };
+
+template <class R>
+using PlainUpdate = Update<R, PlainMoments, kOptionalUpdate>;
+template <class R, Access kLast>
+using BFloat16Update = Update<R, BFloat16Moments, kLast>;
+template <class R, Access kLast>
+using Int8Update = Update<R, Int8Moments, kLast>;
 
 // Fills in the per-tensor norms that the rule asks for, and the L2 ones if `each`. The L2 norm of
 // all the batch's unscaled gradients goes to `total`, if that is not null.
@@ -214,13 +272,47 @@ const PlanSlot<R>* prepare(const Backend& backend, const Batch<R>& batch,
   return task.plans;
 }
 
+// Updates the rows that are for this op. The others stay in the list as empty ones, so that each
+// row's place is still that of its plan.
+template <class Format, Access kLast, class R, class Backend>
+void update_format(const Backend& backend, const Batch<R>& batch, const PlanSlot<R>* plans) {
+  using Op = Update<R, Format, kLast>;
+  const auto fits = [](const typename Batch<R>::Row& row) {
+    const DType first = row.dtype[kFirstMoment];
+    if (first != kBF16 && first != DType::kBits8) return Op::kIsPlain;
+    const bool lacks_last = row.dtype[kFirstMoment + R::kMoments - 1] == DType::kAbsent;
+    return first == Format::kDType && lacks_last == (kLast == kUnused);
+  };
+  if (std::ranges::none_of(batch.rows, fits)) return;
+  std::vector<multi_tensor::Row<Op::kOperands>> rows(batch.rows.size());
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (!fits(batch.rows[i])) continue;
+    if constexpr (std::same_as<Format, Int8Moments>) {
+      rows[i] = Int8Moments::with_scales(batch.rows[i], batch.scales[i]);
+    } else {
+      rows[i] = batch.rows[i];
+    }
+  }
+  multi_tensor::apply(backend, Op{{{{}, plans}}}, rows);
+}
+
 template <class R, class Backend>
 void update(const Backend& backend, const Batch<R>& batch, const Gradients& gradients) {
   if (batch.join_shards) {
     if (batch.needs(TensorNorm::kL2)) batch.join_shards(gradients.l2_norms, 1, TensorNorm::kL2);
     if (batch.needs(TensorNorm::kMax)) batch.join_shards(gradients.max_norms, 1, TensorNorm::kMax);
   }
-  multi_tensor::apply(backend, Update<R>{{{}, prepare(backend, batch, gradients)}}, batch.rows);
+  const PlanSlot<R>* plans = prepare(backend, batch, gradients);
+  if (!batch.compact)
+    return multi_tensor::apply(backend, PlainUpdate<R>{{{{}, plans}}}, batch.rows);
+  update_format<PlainMoments, kOptionalUpdate>(backend, batch, plans);
+  if constexpr (R::kNarrowestMoments != kF32)
+    update_format<BFloat16Moments, kUpdate>(backend, batch, plans);
+  if constexpr (R::kNarrowestMoments == DType::kBits8) {
+    update_format<BFloat16Moments, kUnused>(backend, batch, plans);
+    update_format<Int8Moments, kUpdate>(backend, batch, plans);
+    update_format<Int8Moments, kUnused>(backend, batch, plans);
+  }
 }
 
 }  // namespace apex::optim

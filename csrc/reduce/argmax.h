@@ -51,7 +51,7 @@ struct ArgMax {
     if (!beats(peak, state.key)) return;
     constexpr int kNowhere = std::numeric_limits<int>::max();
     const int lane = run.fold(kNowhere, Min{}, [wanted = key(peak)](T value, int i) {
-      return (value == wanted) | (value != value) ? i : kNowhere;
+      return ((value == wanted) | (value != value)) ? i : kNowhere;
     });
     state = {run.first + lane, peak};
   }

@@ -10,6 +10,7 @@ template <class T>
 struct ColumnArguments {
   Results<ArgMax<T>> results;  // a "row" of which is one of our columns
   ArgMaxProblem problem;
+  int64_t groups;  // of kLanes columns, along the inner axis; the last may have fewer
   int slice_length;
 };
 
@@ -17,21 +18,24 @@ struct ColumnArguments {
 template <int kLanes>
 constexpr int kDepth = kLanes > 1 ? kBatch : 16;
 
-template <class S, int kLanes, class T = MathOf<S>>
-__global__ void __launch_bounds__(kBlockThreads, 4)
+// Unaligned loads need half as many registers again, to be in flight together.
+template <bool kAligned>
+constexpr int kResidentBlocks = kAligned ? 4 : 3;
+
+template <class S, int kLanes, bool kAligned, class T = MathOf<S>>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kAligned>)
     column_kernel(const __grid_constant__ ColumnArguments<T> arguments) {
   using Bits = Word<kLanes * sizeof(S)>;
-  const auto& [results, problem, slice_length] = arguments;
+  const auto& [results, problem, groups, slice_length] = arguments;
   const ArgMax<T>& op = results.op;
-  const int width = blockDim.x * kLanes;
   const int slice = blockIdx.x % results.slices;
-  const int64_t first_column = int64_t{blockIdx.x / results.slices} * width;
-  const int64_t column = first_column + threadIdx.x * kLanes;
+  const int64_t group = int64_t{blockIdx.x / results.slices} * blockDim.x + threadIdx.x;
+  const int64_t outer = group / groups;
+  const int64_t column = group % groups * kLanes;
+  const int lanes = outer < problem.outer ? min(problem.inner - column, int64_t{kLanes}) : 0;
   const int64_t origin = int64_t{slice} * slice_length;
-  const int length =
-      column < results.rows ? min(problem.length - origin, int64_t{slice_length}) : 0;
-  const S* next = static_cast<const S*>(problem.data) +
-                  column / problem.inner * problem.outer_stride + column % problem.inner +
+  const int length = lanes > 0 ? min(problem.length - origin, int64_t{slice_length}) : 0;
+  const S* next = static_cast<const S*>(problem.data) + outer * problem.outer_stride + column +
                   (origin + threadIdx.y) * problem.length_stride;
   const int64_t step = blockDim.y * problem.length_stride;
   await_prior_kernels();
@@ -44,7 +48,12 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
     Bits bits[kDepth<kLanes>];
 #pragma unroll
     for (int k = 0; k < kDepth<kLanes>; ++k, next += step) {
-      if (first + k * blockDim.y < length) bits[k] = *reinterpret_cast<const Bits*>(next);
+      const bool exists = first + k * blockDim.y < length;
+      if constexpr (!kAligned) {
+        bits[k] = load_straddling<Bits>(next, 0, exists ? (1U << lanes) - 1 : 0);
+      } else if (exists) {
+        bits[k] = *reinterpret_cast<const Bits*>(next);
+      }
     }
 #pragma unroll
     for (int k = 0; k < kDepth<kLanes>; ++k) {
@@ -64,28 +73,35 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
   // Turning the block's results round in shared memory also makes their stores coalesce.
   __shared__ T all_keys[kBlockThreads * kLanes];
   __shared__ int all_places[kBlockThreads * kLanes];
+  __shared__ int64_t all_columns[kBlockThreads];
+  __shared__ int all_lanes[kBlockThreads];
   const int thread = threadIdx.y * blockDim.x + threadIdx.x;
 #pragma unroll
   for (int i = 0; i < kLanes; ++i) {
     all_keys[thread * kLanes + i] = keys[i];
     all_places[thread * kLanes + i] = places[i];
   }
+  all_columns[thread] = outer * problem.inner + column;
+  all_lanes[thread] = lanes;
   __syncthreads();
-  for (int i = thread; i < width && first_column + i < results.rows; i += kBlockThreads) {
+  const int width = blockDim.x * kLanes;
+  for (int i = thread; i < width; i += kBlockThreads) {
+    if (i % kLanes >= all_lanes[i / kLanes]) continue;
     typename ArgMax<T>::State state{origin + all_places[i], all_keys[i]};
     for (int j = i + width; j < kBlockThreads * kLanes; j += width) {
       state = op(state, {origin + all_places[j], all_keys[j]});
     }
-    results.put(first_column + i, slice, state);
+    results.put(all_columns[i / kLanes] + i % kLanes, slice, state);
   }
 }
 
-template <class S, int kLanes, class T = MathOf<S>>
+template <class S, int kLanes, bool kAligned, class T = MathOf<S>>
 void reduce_columns(const Cuda& cuda, const ArgMaxProblem& problem) {
-  const int64_t kWantedThreads = knob("K_THREADS", 1 << 17);  // fills an H100 once
+  constexpr int64_t kWantedThreads =
+      128 * kResidentBlocks<kAligned> * kBlockThreads;  // fills an H100 once
   constexpr int64_t kMaxSliceLength = 1 << 30;
-  const int64_t columns = problem.outer * problem.inner;
-  const int64_t across = columns / kLanes;
+  const int64_t groups = ceil_div(problem.inner, kLanes);
+  const int64_t across = problem.outer * groups;
   const int64_t along =
       std::clamp<int64_t>(kWantedThreads / across, 1, ceil_div(problem.length, 2 * kDepth<kLanes>));
   const int x_shift =
@@ -94,10 +110,11 @@ void reduce_columns(const Cuda& cuda, const ArgMaxProblem& problem) {
   const int slice_length =
       round_up(std::min(ceil_div(problem.length, ceil_div(along, threads.y)), kMaxSliceLength),
                threads.y * kDepth<kLanes>);
-  const Results results(cuda, ArgMax<T>(problem), columns, ceil_div(problem.length, slice_length));
-  launch(cuda, column_kernel<S, kLanes>,
+  const Results results(cuda, ArgMax<T>(problem), problem.outer * problem.inner,
+                        ceil_div(problem.length, slice_length));
+  launch(cuda, column_kernel<S, kLanes, kAligned>,
          {block_count(ceil_div(across, threads.x) * results.slices), threads},
-         {results, problem, slice_length});
+         {results, problem, groups, slice_length});
   finish(cuda, results);
 }
 
@@ -106,12 +123,16 @@ void reduce_columns(const Cuda& cuda, const ArgMaxProblem& problem) {
 void run(const Cuda& cuda, const ArgMaxProblem& problem) {
   dispatch_number(problem.dtype, [&]<class S>(Type<S>) {
     if (problem.inner == 1) return reduce_rows<S>(cuda, ArgMax<MathOf<S>>(problem), problem.rows());
+    constexpr int kLanes = Slice<S>::kLanes;
     const int64_t steps = problem.inner | problem.outer_stride | problem.length_stride;
     if ((reinterpret_cast<uintptr_t>(problem.data) | steps * sizeof(S)) % kPackBytes == 0) {
-      reduce_columns<S, kPackBytes / sizeof(S)>(cuda, problem);
-    } else {
-      reduce_columns<S, 1>(cuda, problem);
+      return reduce_columns<S, kLanes, true>(cuda, problem);
     }
+    // Single elements of 16 bits keep too few bytes in flight.
+    if constexpr (sizeof(S) == 2) {
+      if (problem.inner >= kWarpSize * 2) return reduce_columns<S, kLanes, false>(cuda, problem);
+    }
+    reduce_columns<S, 1, true>(cuda, problem);
   });
 }
 

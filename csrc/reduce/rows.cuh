@@ -152,14 +152,14 @@ __global__ void __launch_bounds__(kBlockThreads)
 }
 
 // Enough to fill an H100 twice.
-#define kWantedBlocks knob("K_BLOCKS", 2048)
+inline constexpr int64_t kWantedBlocks = 2048;
 
 inline Split reducing_split(const Rows& rows) {
   Split split = Split::fitting(rows);
   if (split.team_shift > kWarpShift) {
     // A warp needs no barrier, and pays for its reduction once in several batches.
-    const bool warps_suffice =
-        rows.count >= 2 * kWantedBlocks && split.packs(rows) <= knob("K_WARP", 512);
+    constexpr int64_t kMaxWarpPacks = 4096;
+    const bool warps_suffice = rows.count >= kWantedBlocks && split.packs(rows) <= kMaxWarpPacks;
     split.team_shift = warps_suffice ? kWarpShift : kBlockShift;
   }
   split.cut(rows, std::max<int64_t>(kWantedBlocks / rows.count, 1));

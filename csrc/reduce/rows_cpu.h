@@ -18,7 +18,7 @@ struct CacheRun {
   [[nodiscard]] CacheRun padded(T /*filler*/) const { return *this; }
 
   template <class Result, class Combine, class Term>
-  Result fold(Result identity, Combine combine, Term term) const {
+  [[nodiscard]] Result fold(Result identity, Combine combine, Term term) const {
     constexpr int kFewestToVectorise = 24;
     const auto at = [term, data = values](int64_t i) { return term(data[i], static_cast<int>(i)); };
     if (size >= kFewestToVectorise) return simd::fold(size, combine, at, identity);

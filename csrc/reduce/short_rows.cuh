@@ -12,7 +12,7 @@ inline constexpr int kStagedPacks = kBatch * kBlockThreads;
 
 // Rows of whole packs are left out: they straddle nothing, and would meet in a few memory banks.
 inline bool are_short(const Rows& rows) {
-  const int64_t kMaxBytes = knob("K_SHORT", 256);
+  constexpr int64_t kMaxBytes = 384;
   const int64_t bytes = rows.length * size_of(rows.dtype);
   return rows.stride == rows.length && bytes <= kMaxBytes && bytes % kPackBytes != 0;
 }
@@ -33,51 +33,70 @@ struct SharedRun {
   }
 };
 
+// A block's rows. Their number is a multiple of a warp, so all blocks' rows are aligned alike.
+struct RowBlocks {
+  explicit RowBlocks(const Rows& rows) : rows(rows) {
+    const int fitting = (kStagedPacks - 1) * kPackBytes / (rows.length * size_of(rows.dtype));
+    block_rows = std::min(fitting, kBatch * kBlockThreads) / kWarpSize * kWarpSize;
+  }
+
+  [[nodiscard]] Grid grid() const {
+    return {block_count(ceil_div(rows.count, block_rows)), kBlockThreads};
+  }
+  [[nodiscard]] __device__ int64_t first_row() const { return int64_t{blockIdx.x} * block_rows; }
+  [[nodiscard]] __device__ int count() const {
+    return min(rows.count - first_row(), int64_t{block_rows});
+  }
+
+  // Returns where they start in shared memory.
+  template <class S>
+  __device__ S* stage() const {
+    constexpr int kLanes = Slice<S>::kLanes;
+    __shared__ uint4 staged[kStagedPacks];
+    const S* start = rows.start<S>(first_row());
+    const int skew = reinterpret_cast<uintptr_t>(start) % kPackBytes / sizeof(S);
+    const int end = skew + count() * static_cast<int>(rows.length);
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) {
+      const int pack = threadIdx.x + k * kBlockThreads;
+      if (pack * kLanes < end)
+        __pipeline_memcpy_async(&staged[pack], start - skew + pack * kLanes, kPackBytes);
+    }
+    __pipeline_commit();
+    __pipeline_wait_prior(0);
+    __syncthreads();
+    return reinterpret_cast<S*>(staged) + skew;
+  }
+
+  Rows rows;
+  int block_rows;
+};
+
 template <class Op>
 struct ShortRowArguments {
   Op op;
-  Rows rows;
-  int block_rows;
+  RowBlocks blocks;
 };
 
 template <class S, class Op>
 __global__ void __launch_bounds__(kBlockThreads)
     short_row_kernel(const __grid_constant__ ShortRowArguments<Op> arguments) {
-  constexpr int kLanes = Slice<S>::kLanes;
-  const auto& [op, rows, block_rows] = arguments;
-  const int64_t first_row = int64_t{blockIdx.x} * block_rows;
-  const int count = min(rows.count - first_row, int64_t{block_rows});
-  const int length = rows.length;
-  const S* start = rows.template start<S>(first_row);
-  const int skew = reinterpret_cast<uintptr_t>(start) % kPackBytes / sizeof(S);
+  const auto& [op, blocks] = arguments;
+  const int length = blocks.rows.length;
   await_prior_kernels();
-
-  __shared__ uint4 staged[kStagedPacks];
-#pragma unroll
-  for (int k = 0; k < kBatch; ++k) {
-    const int pack = threadIdx.x + k * kBlockThreads;
-    if (pack * kLanes < skew + count * length) {
-      __pipeline_memcpy_async(&staged[pack], start - skew + pack * kLanes, kPackBytes);
-    }
-  }
-  __pipeline_commit();
-  __pipeline_wait_prior(0);
-  __syncthreads();
-
-  for (int i = threadIdx.x; i < count; i += kBlockThreads) {
-    const SharedRun<S> run{reinterpret_cast<const S*>(staged) + skew + i * length, length};
+  const S* staged = blocks.template stage<S>();
+  for (int i = threadIdx.x; i < blocks.count(); i += kBlockThreads) {
+    const int64_t row = blocks.first_row() + i;
     typename Op::State state;
-    if (!op.skips(first_row + i)) op.add(state, run);
-    op.finish(first_row + i, state);
+    if (!op.skips(row)) op.add(state, SharedRun<S>{staged + i * length, length});
+    op.finish(row, state);
   }
 }
 
 template <class S, class Op>
 void reduce_short_rows(const Cuda& cuda, const Op& op, const Rows& rows) {
-  const int fitting = (kStagedPacks - 1) * Slice<S>::kLanes / rows.length;
-  const int block_rows = std::min(fitting, kBatch * kBlockThreads) / kWarpSize * kWarpSize;
-  launch(cuda, short_row_kernel<S, Op>,
-         {block_count(ceil_div(rows.count, block_rows)), kBlockThreads}, {op, rows, block_rows});
+  const RowBlocks blocks(rows);
+  launch(cuda, short_row_kernel<S, Op>, blocks.grid(), {op, blocks});
 }
 
 }  // namespace apex::reduce

@@ -9,10 +9,6 @@
 
 namespace apex::reduce {
 
-inline int64_t knob(const char* n, int64_t d) {
-  const char* v = getenv(n);
-  return v ? atoll(v) : d;
-}
 inline constexpr int kBlockShift = 8;
 inline constexpr int kBlockThreads = 1 << kBlockShift;
 inline constexpr int kBatch = 4;  // packs that a thread has in flight
