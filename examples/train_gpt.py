@@ -6,6 +6,7 @@ import resource
 import statistics
 import sys
 import time
+import unicodedata
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,6 @@ from pydoc_data.topics import topics
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from tqdm import trange
 
 from apex.normalization import FusedLayerNorm
 from apex.optimizers import FusedAdam
@@ -54,7 +54,7 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    """Its tokens are bytes, so it reads text in any language and encoding."""
+    """Its tokens are bytes of UTF-8, so it reads text in any language."""
 
     def __init__(self, config: Config, norm: type[nn.LayerNorm]) -> None:
         super().__init__()
@@ -67,6 +67,25 @@ class GPT(nn.Module):
         with torch.autocast("cuda", torch.bfloat16, enabled=windows.is_cuda):
             logits = self.body(self.tokens(windows[:, :-1]) + self.positions)
         return F.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten())
+
+
+def show_progress(name: str, step: int, steps: int, loss: float) -> None:
+    if step % 10 == 0 or step == steps:
+        line = f"\r{name:8}|{'#' * (30 * step // steps):30}| {step}/{steps}, loss {loss:.3f}"
+        print(line, end="\n" if step == steps else "", file=sys.stderr, flush=True)
+
+
+def read_text(path: Path) -> str:
+    """The same text whatever its encoding and line endings."""
+    from charset_normalizer import from_bytes  # only --text needs it
+
+    try:
+        match = from_bytes(path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    except OSError as error:
+        sys.exit(f"cannot read {path}: {error.strerror}")
+    if match is None:
+        sys.exit(f"{path} is not text in UTF-8, UTF-16 or Windows-1252")
+    return unicodedata.normalize("NFC", "\n".join(str(match).splitlines()))
 
 
 def train(use_apex: bool, text: bytes, config: Config) -> dict[str, float]:
@@ -82,8 +101,7 @@ def train(use_apex: bool, text: bytes, config: Config) -> dict[str, float]:
     windows = data.unfold(0, config.context + 1, 1)
 
     losses, seconds = [], []
-    progress = trange(config.steps, desc="apex   " if use_apex else "PyTorch")
-    for _ in progress:
+    for step in range(1, config.steps + 1):
         batch = windows[torch.randint(len(windows), (config.batch,))].long()
         start = time.perf_counter()
         loss = model(batch)
@@ -95,7 +113,7 @@ def train(use_apex: bool, text: bytes, config: Config) -> dict[str, float]:
         losses.append(loss.item())
         seconds.append(time.perf_counter() - start)
         schedule.step()
-        progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
+        show_progress("apex" if use_apex else "PyTorch", step, config.steps, losses[-1])
 
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     peak = torch.cuda.max_memory_allocated() if config.device == "cuda" else resident
@@ -120,11 +138,7 @@ def main() -> None:
         if args.steps < 1:
             parser.error("--steps must be at least 1")
         config = Config(**{**vars(config), "steps": args.steps})
-    try:
-        # Reading as text and encoding again gives the same bytes whatever the line endings were.
-        text = args.text.read_text("utf-8-sig") if args.text else "\n".join(topics.values())
-    except (OSError, UnicodeDecodeError) as error:
-        sys.exit(f"cannot read {args.text} as UTF-8 text: {error}")
+    text = read_text(args.text) if args.text else "\n".join(topics.values())
     if len(text) <= config.context:
         sys.exit(
             f"{args.text} has {len(text)} characters; training needs more than {config.context}"

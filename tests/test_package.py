@@ -3,9 +3,11 @@
 import pickle
 
 import pytest
+import torch
 from support import output_of, run_python
 
 from apex.normalization import FusedRMSNorm
+from examples.train_gpt import read_text
 
 
 @pytest.mark.parametrize("module", ["amp_C", "fused_layer_norm_cuda", "xentropy_cuda"])
@@ -44,6 +46,25 @@ def test_the_example_trains_alike_with_and_without_apex(device, tmp_path):
     stock, fused = map(float, next(s for s in output.splitlines() if "loss" in s).split()[-2:])
     assert fused == pytest.approx(stock, abs=0.02)
     assert fused < 3  # from log(256) = 5.5
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_the_example_reads_a_text_however_it_was_saved(encoding, tmp_path):
+    text = "\n".join(["The café serves a “naïve” résumé of Zürich, and we read every line."] * 20)
+    (tmp_path / "text.txt").write_text(text, encoding, newline="\r\n")
+    assert read_text(tmp_path / "text.txt") == text
+
+
+def test_the_self_check():
+    output = output_of("-m", "apex")
+    assert f"torch           {torch.__version__}" in output
+    assert "FusedAdam       agrees with torch on cpu" in output
+
+
+def test_importing_under_another_torch_says_to_rebuild():
+    result = run_python("-c", "import torch; torch.__version__ = '2.99.0'; import apex")
+    assert b"but this is torch 2.99.0" in result.stderr
+    assert b"Rebuild it" in result.stderr
 
 
 def test_the_example_refuses_too_short_a_text(tmp_path):
