@@ -16,6 +16,9 @@ HALVES = [torch.float16, torch.bfloat16]
 DTYPES = [torch.float32, *HALVES, torch.float64]
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
+)
 
 
 def each_dtype(name="dtype", dtypes=DTYPES):

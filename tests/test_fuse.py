@@ -6,7 +6,15 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from support import HALVES, assert_close, assert_same_bits, each_dtype, exact, output_of
+from support import (
+    HALVES,
+    assert_close,
+    assert_same_bits,
+    each_dtype,
+    exact,
+    needs_torchscript,
+    output_of,
+)
 from torch import nn
 
 import apex
@@ -174,11 +182,16 @@ def test_compiles_into_one_graph(device):
     assert_same_bits(*(torch.autograd.grad(y.sum(), model[1].weight) for y in results))
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("capture", [torch.jit.script, torch.fx.symbolic_trace])
-def test_torchscript_and_fx_get_torchs_operators(capture):
+def test_torchscript_gets_torchs_operators():
     stock, x = small_model(), torch.randn(3, 8)
-    assert_same_bits(capture(fused(stock))(x), stock(x))
+    assert_same_bits(torch.jit.script(fused(stock))(x), stock(x))
+
+
+def test_fx_gets_torchs_operators():
+    stock, x = small_model(), torch.randn(3, 8)
+    assert_same_bits(torch.fx.symbolic_trace(fused(stock))(x), stock(x))
 
 
 def test_nested_tensors_get_torchs_operator():

@@ -7,7 +7,14 @@ import pickle
 import fused_layer_norm_cuda as raw
 import pytest
 import torch
-from support import assert_close, assert_same_bits, each_dtype, needs_gpu, occupy_gpu
+from support import (
+    assert_close,
+    assert_same_bits,
+    each_dtype,
+    needs_gpu,
+    needs_torchscript,
+    occupy_gpu,
+)
 from test_norms import each_norm, random, random_norm
 from torch.utils.checkpoint import checkpoint
 
@@ -294,6 +301,7 @@ def test_onnx_export(cls):
     assert_close(torch.from_numpy(y), module(x), operations=32)
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("cls", [FusedLayerNorm, FusedRMSNorm, MixedFusedRMSNorm])
 def test_torchscript(device, cls):

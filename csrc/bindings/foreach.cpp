@@ -41,8 +41,7 @@ class ListCall {
   static constexpr bool kTakesNumbers = Op::has(multi_tensor::kOptional, kOperands - 1);
   using Arguments = std::array<Argument, kOperands>;  // the tensors to change come first
 
-  [[gnu::flatten]] ListCall(Arguments arguments, int64_t length)
-      : arguments_(std::move(arguments)) {
+  ListCall(Arguments arguments, int64_t length) : arguments_(std::move(arguments)) {
     AddressSet seen(length);
     for (int64_t i = 0; i < length; ++i) {
       if (WarmUp::is_due(i, length)) {

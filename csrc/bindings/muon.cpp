@@ -2,6 +2,8 @@
 // fit a bounded scratch buffer; the groups that opt out go to Adam's kernel.
 #include "optim/muon.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
+
 #include "bindings/module.h"
 #include "bindings/newton_schulz.h"
 #include "bindings/optimizer_step.h"

@@ -2,6 +2,7 @@
 // the same function without the launch, so shapes and dtypes cannot differ under torch.compile.
 #pragma once
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 
