@@ -1,6 +1,7 @@
 """Runs one of our optimizers and the fp64 reference side by side."""
 
 import copy
+from typing import ClassVar
 
 import pytest
 import reference
@@ -32,17 +33,26 @@ KINDS = {
     ),
     "NovoGrad": (optimizers.FusedNovoGrad, reference.novograd_update, _ADAM),
 }
+# Muon stands apart, since it takes matrices only. One iteration amplifies no rounding error.
+_MUON = dict(lr=0.5, weight_decay=0.1, ns_steps=1)
+KINDS_AND_MUON = {**KINDS, "Muon": (optimizers.FusedMuon, reference.muon_update, _MUON)}
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
+each_kind_and_muon = pytest.mark.parametrize("kind", KINDS_AND_MUON)
 
 
 def build(kind, params, **options):
-    cls, _, defaults = KINDS[kind]
+    cls, _, defaults = KINDS_AND_MUON[kind]
     return cls(params, **{**defaults, **options})
 
 
 def random_params(device, shapes=(1000, 1000, 1000), dtype=torch.float32):
     return [torch.randn(shape, dtype=torch.float64).to(device, dtype) for shape in shapes]
+
+
+def params_for(kind, device, sizes=(1000, 1000, 1000), dtype=torch.float32):
+    """Vectors of these sizes, or for Muon matrices with as many rows."""
+    return random_params(device, [(n, 8) if kind == "Muon" else n for n in sizes], dtype)
 
 
 def train(optimizer, steps):
@@ -77,7 +87,7 @@ class Rig:
         """`params` is a list of tensors or of groups."""
         params = random_params(device) if params is None else params
         groups = params if isinstance(params[0], dict) else [{"params": params}]
-        _, update, defaults = KINDS[kind]
+        _, update, defaults = KINDS_AND_MUON[kind]
         self.reference = reference.Optimizer(update, {**defaults, **options})
         self.twins = {}
         self.steps = 0
@@ -142,3 +152,39 @@ class Rig:
                         scale=None if p.numel() > 99 else 3 + expected.norm(),
                     )
         return self
+
+
+def distance(actual, expected):
+    return ((exact(actual) - expected).norm() / expected.norm()).item()
+
+
+class MuonRig(Rig):
+    """Muon's iteration is narrower than the weights, so each move is checked on its own."""
+
+    # On the GPU the direction is rounded to bf16, by up to 2^-9 an element. The iteration stretches
+    # the directions of small singular values most, so the matrices must be well conditioned.
+    TOLERANCE: ClassVar = {"cpu": 1e-4, "cuda": 8 * 2**-9}
+
+    def __init__(self, device, params, **options):
+        super().__init__("Muon", device, params, **options)
+
+    def draw_grads(self, present=None):
+        for i, p in enumerate(self.params):
+            p.grad = torch.randn(p.shape).to(p) if present is None or i in present else None
+
+    def step(self):
+        starts = [self.twin(p).clone() for p in self.params]
+        super().step()
+        for p, start in zip(self.params, starts, strict=True):
+            weight, twin = exact(full_weight(self.optimizer, p)), self.twin(p)
+            if p.grad is not None:
+                assert distance(weight - start, twin - start) < self.TOLERANCE[p.device.type]
+                twin.copy_(weight)
+        return self
+
+
+def rig_for(kind, device, params=None, **options):
+    params = params_for(kind, device) if params is None else params
+    if kind == "Muon":
+        return MuonRig(device, params, **options)
+    return Rig(kind, device, params, **options)

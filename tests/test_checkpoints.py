@@ -3,7 +3,20 @@ import io
 
 import pytest
 import torch
-from rig import KINDS, Rig, build, each_kind, full_weight, params_of, random_params, snapshot, train
+from rig import (
+    KINDS,
+    Rig,
+    build,
+    each_kind,
+    each_kind_and_muon,
+    full_weight,
+    params_for,
+    params_of,
+    random_params,
+    rig_for,
+    snapshot,
+    train,
+)
 from support import DATA, assert_close, assert_same_bits, copy_to, each_dtype, exact
 
 from apex import optimizers
@@ -21,13 +34,13 @@ def load_weights(optimizer, weights):
         p.data.copy_(weight)
 
 
-@each_kind
+@each_kind_and_muon
 @each_dtype()
 @pytest.mark.parametrize("capturable", [False, True])
 @pytest.mark.parametrize("model_first", [False, True])
 def test_resumes_bit_for_bit(device, kind, dtype, capturable, model_first):
     original, resumed = (
-        build(kind, random_params(device, [1500, (3, 5)], dtype), capturable=capturable)
+        build(kind, random_params(device, [(30, 50), (3, 5)], dtype), capturable=capturable)
         for _ in range(2)
     )
     train(original, range(5))
@@ -42,9 +55,9 @@ def test_resumes_bit_for_bit(device, kind, dtype, capturable, model_first):
     assert torch.is_tensor(resumed.param_groups[0]["lr"]) == capturable
 
 
-@each_kind
+@each_kind_and_muon
 def test_rolls_back_in_place(device, kind):
-    optimizer = build(kind, random_params(device, dtype=torch.bfloat16))
+    optimizer = build(kind, params_for(kind, device, dtype=torch.bfloat16))
     train(optimizer, range(3))
     weights, saved = copy.deepcopy((params_of(optimizer), optimizer.state_dict()))
     train(optimizer, range(3, 6))
@@ -55,9 +68,9 @@ def test_rolls_back_in_place(device, kind):
     assert_same_bits(snapshot(optimizer), expected)
 
 
-@each_kind
+@each_kind_and_muon
 def test_loading_shares_nothing(device, kind):
-    source, target = (build(kind, random_params(device)) for _ in range(2))
+    source, target = (build(kind, params_for(kind, device)) for _ in range(2))
     train(source, range(2))
     saved = source.state_dict()
     before = copy.deepcopy(saved)
@@ -81,10 +94,10 @@ def test_state_saved_in_another_memory_format(device, kind):
     rig.run(2).check()
 
 
-@each_kind
+@each_kind_and_muon
 def test_a_checkpoint_from_before_the_first_step(device, kind):
-    rig = Rig(kind, device)
-    rig.optimizer.load_state_dict(build(kind, random_params(device)).state_dict())
+    rig = rig_for(kind, device)
+    rig.optimizer.load_state_dict(build(kind, params_for(kind, device)).state_dict())
     rig.run().check()
 
 

@@ -273,6 +273,30 @@ def test_clipping_a_nan(device, norm_type):
     assert clip_grad_norm_(with_grads(grads), 1.0, norm_type).isnan()
 
 
+def test_reruns_are_bitwise_equal(device):
+    start = random_params(device, [300_000, 17, 40_000])
+
+    def run(grads):
+        norms = apply(amp_C.multi_tensor_l2norm, new_flag(device), [grads], True)
+        return norms, clip_grad_norm_(with_grads(grads), 1.0), grads
+
+    assert_same_bits(*(run(copy_to(start, device)) for _ in range(2)))
+
+
+@pytest.mark.parametrize("writer", ["scale", "adagrad", "clip"])
+def test_autograd_sees_the_write(device, writer):
+    x, grad, moment = (torch.ones(9, device=device) for _ in range(3))
+    loss = (torch.ones_like(x, requires_grad=True) * x).sum()
+    if writer == "scale":
+        apply(amp_C.multi_tensor_scale, new_flag(device), [[grad], [x]], 2.0)
+    elif writer == "adagrad":
+        apply(amp_C.multi_tensor_adagrad, new_flag(device), [[grad], [x], [moment]], 1, 1, 0, 0)
+    else:
+        clip_grad_norm_(with_grads([x]), 1.0)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 @needs_gpu
 @pytest.mark.huge
 def test_more_than_two_to_the_31_elements():

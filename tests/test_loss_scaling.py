@@ -1,6 +1,17 @@
+import copy
+
 import pytest
 import torch
-from rig import Rig, build, each_kind, random_params, snapshot
+from rig import (
+    Rig,
+    build,
+    each_kind,
+    each_kind_and_muon,
+    params_for,
+    params_of,
+    random_params,
+    snapshot,
+)
 from support import assert_close, assert_same_bits, each_dtype, forbid_sync, needs_gpu
 
 from apex.contrib.clip_grad import clip_grad_norm_
@@ -42,6 +53,25 @@ def test_gradients_are_unscaled_exactly_once(device, kind, scaler_class, captura
         assert_same_bits([p.grad for p in rig.params], expected)
         assert_close(rig.optimizer.grad_norm, rig.reference.grad_norm)
     rig.check()
+
+
+@each_kind_and_muon
+@each_scaler
+@pytest.mark.parametrize("capturable", [False, True])
+def test_clipping_between_unscaling_and_the_step(device, kind, scaler_class, capturable):
+    scaled = build(kind, params_for(kind, device), capturable=capturable)
+    plain, scaler = copy.deepcopy(scaled), new_scaler(scaler_class, device)
+    for _ in range(3):
+        for p, twin in zip(params_of(scaled), params_of(plain), strict=True):
+            twin.grad = torch.randn_like(p)
+            p.grad = twin.grad * SCALE
+        scaler.unscale_(scaled)
+        for optimizer in (scaled, plain):
+            assert clip_grad_norm_(params_of(optimizer), 2.0) > 2
+        scaler.step(scaled)
+        scaler.update()
+        plain.step()
+    assert_same_bits(snapshot(scaled), snapshot(plain))
 
 
 @each_kind

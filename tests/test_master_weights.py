@@ -1,6 +1,16 @@
 import pytest
 import torch
-from rig import Rig, build, each_kind, full_weight, random_params, train
+from rig import (
+    Rig,
+    build,
+    each_kind,
+    each_kind_and_muon,
+    full_weight,
+    params_for,
+    random_params,
+    rig_for,
+    train,
+)
 from support import HALVES, assert_close, assert_same_bits, each_dtype, exact
 
 from apex.optimizers import FusedAdam, FusedSGD
@@ -51,10 +61,25 @@ def test_an_overwritten_weight_wins(device, kind, dtype, warm_up):
     torch.testing.assert_close(exact(full_weight(rig.optimizer, p)), loaded, rtol=half_ulp, atol=0)
 
 
-@each_kind
+@each_kind_and_muon
+@each_half
+@pytest.mark.parametrize("warm_up", [0, 10])
+def test_training_goes_on_from_a_loaded_model(device, kind, dtype, warm_up):
+    model, loaded = (torch.nn.Linear(90, 30, False, device, dtype) for _ in range(2))
+    rig, p = rig_for(kind, device, [model.weight]).run(warm_up), model.weight
+    loaded.weight.data += 5  # so that no value equals the one that it replaces
+    model.load_state_dict(loaded.state_dict())
+    # A bf16 weight keeps its remainder, which is less than half an ulp of the loaded value.
+    start = full_weight(rig.optimizer, p) if dtype == torch.bfloat16 else p
+    assert_close(loaded.weight, start, operations=0, roundings=1.01)
+    rig.twin(p).copy_(exact(start))
+    rig.run(1).check()
+
+
+@each_kind_and_muon
 @each_half
 def test_pruned_weights_stay_zero(device, kind, dtype):
-    (p,) = random_params(device, [3000], dtype)
+    (p,) = params_for(kind, device, [3000], dtype)
     optimizer = build(kind, [p])
     train(optimizer, range(10))
     p.data[::2] = 0
@@ -95,6 +120,16 @@ def test_the_remainder_is_lossless(device):
 def test_zeros_and_non_finite_masters_show_in_the_weight(device):
     values, p, _ = through_the_remainder([0, 2**31, 0x7FFFFFFF, 0xFFFFFFFF], device)
     assert_close(p, values)
+
+
+def test_both_zeros_and_both_infinities_keep_their_bits(device):
+    values = torch.tensor([0.0, -0.0, torch.inf, -torch.inf], device=device)
+    p = values.bfloat16()
+    p.grad = torch.zeros_like(p)
+    optimizer = FusedSGD([p], lr=1.0)
+    for _ in range(2):
+        optimizer.step()
+        assert_same_bits([p.float(), full_weight(optimizer, p)], [values, values])
 
 
 def test_infinite_masters_show_in_the_weight(device):

@@ -4,44 +4,26 @@ import math
 import pytest
 import reference
 import torch
-from rig import full_weight, random_params, snapshot, train
-from support import assert_close, assert_same_bits, each_dtype, exact, forbid_sync, needs_gpu
+from rig import MuonRig, distance, random_params, snapshot, train
+from support import (
+    assert_close,
+    assert_same_bits,
+    each_dtype,
+    exact,
+    forbid_sync,
+    needs_gpu,
+    occupy_gpu,
+)
 
 from apex.optimizers import FusedAdamW, FusedGradScaler, FusedMuon
 
 OPTIONS = dict(lr=0.5, weight_decay=0.1)
 MATRICES = [(64, 64), (48, 200), (200, 48), (64, 64), (33, 41), (1, 9), (200, 48), (130, 7)]
-# On the GPU the direction is rounded to bf16, by up to 2^-9 an element. The iteration stretches
-# the directions of small singular values most, and these matrices are all well conditioned.
-TOLERANCE = {"cpu": 1e-4, "cuda": 8 * 2**-9}
-
-
-def distance(actual, expected):
-    return ((exact(actual) - expected).norm() / expected.norm()).item()
+TOLERANCE = MuonRig.TOLERANCE
 
 
 def check_against_reference(device, groups, **options):
-    options = {**OPTIONS, **options}
-    optimizer = FusedMuon(groups, **options)
-    twin = reference.Optimizer(reference.muon_update, options)
-    twin.param_groups = [
-        {**g, "params": [exact(p) for p in g["params"]]} for g in optimizer.param_groups
-    ]
-    pairs = list(
-        zip(optimizer._params, [p for g in twin.param_groups for p in g["params"]], strict=True)
-    )
-    for _ in range(3):
-        before = [exact(full_weight(optimizer, p)) for p, _ in pairs]
-        for (p, copied), start in zip(pairs, before, strict=True):
-            p.grad = torch.randn(p.shape).to(p)
-            copied.copy_(start).grad = exact(p.grad)
-        optimizer.step()
-        twin.step()
-        for (p, copied), start in zip(pairs, before, strict=True):
-            moved = exact(full_weight(optimizer, p)) - start
-            assert distance(moved, copied - start) < TOLERANCE[device]
-            for key in twin.state[copied].keys() - {"step"}:
-                assert_close(optimizer.state[p][key], twin.state[copied][key], 32)
+    MuonRig(device, groups, **{**OPTIONS, "ns_steps": 5, **options}).run().check()
 
 
 @each_dtype()
@@ -197,6 +179,21 @@ def test_a_graph_follows_the_learning_rate():
         with forbid_sync():
             eager.step()
     assert_same_bits(snapshot(captured), snapshot(eager))
+
+
+@needs_gpu
+def test_runs_on_the_current_stream():
+    late = model_like("cuda", max_grad_norm=1.0)
+    train(late, [0])
+    expected = copy.deepcopy(late)
+    train(expected, [1])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        occupy_gpu()
+        for p, twin in zip(late._params, expected._params, strict=True):
+            p.grad.copy_(twin.grad)
+        late.step()
+        assert_same_bits(snapshot(late), snapshot(expected))
 
 
 @needs_gpu

@@ -251,6 +251,17 @@ def test_compiles_whole_with_dynamic_rows(device, cls, autocast, input_count):
             assert_same_bits(results(compiled, module, *inputs), results(module, module, *inputs))
 
 
+@each_norm
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("order", [1, -1])
+def test_compiles_with_mixed_dtypes(device, cls, autocast, order):
+    x_dtype, weight_dtype = (torch.bfloat16, torch.float32)[::order]
+    module, x = random_norm(cls, 64, device, weight_dtype), random((5, 64), device, x_dtype)
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    with torch.autocast(device, torch.float16, autocast):
+        assert_same_bits(results(compiled, module, x), results(module, module, x))
+
+
 def test_function_classes_compile(device):
     module, x = random_norm(FusedLayerNorm, 64, device), random((5, 64), device)
 

@@ -144,10 +144,13 @@ def test_any_pair_of_dtypes(device, cls, x_dtype, weight_dtype, width):
 
 @each_norm
 @each_dtype("x_dtype")
+@each_dtype("weight_dtype", [torch.float32, torch.bfloat16])
 @each_dtype("autocast_dtype", HALVES)
-def test_autocast(device, cls, x_dtype, autocast_dtype):
+def test_autocast(device, cls, x_dtype, weight_dtype, autocast_dtype):
     with torch.autocast(device, autocast_dtype):
-        (y,) = check(random_norm(cls, 520, device), random((19, 520), device, x_dtype))
+        (y,) = check(
+            random_norm(cls, 520, device, weight_dtype), random((19, 520), device, x_dtype)
+        )
     assert y.dtype == (torch.float64 if x_dtype == torch.float64 else autocast_dtype)
 
 

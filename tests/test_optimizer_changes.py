@@ -7,13 +7,29 @@ from collections import defaultdict
 
 import pytest
 import torch
-from rig import KINDS, Rig, build, each_kind, params_of, random_params, snapshot, train
+from rig import (
+    KINDS_AND_MUON,
+    Rig,
+    build,
+    each_kind,
+    params_for,
+    params_of,
+    random_params,
+    rig_for,
+    snapshot,
+    train,
+)
 from support import assert_same_bits, exact, needs_gpu, occupy_gpu
 
 
-@pytest.fixture(params=KINDS)
-def rig(request, device):
-    return Rig(request.param, device).run()
+@pytest.fixture(params=KINDS_AND_MUON)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def rig(kind, device):
+    return rig_for(kind, device).run()
 
 
 def first_moment(state):
@@ -44,10 +60,9 @@ def test_gradients_come_and_go(rig):
         rig.run(1, present).check()
 
 
-@each_kind
 @pytest.mark.parametrize("late", [0, 2])
 def test_a_late_param_has_its_own_count(device, kind, late):
-    Rig(kind, device).run(10, {0, 1, 2} - {late}).run(2).check()
+    rig_for(kind, device).run(10, {0, 1, 2} - {late}).run(2).check()
 
 
 def test_same_address_with_another_size(rig):
@@ -56,7 +71,7 @@ def test_same_address_with_another_size(rig):
     rig.draw_grads()
     before = snapshot(rig.optimizer)
     with pytest.raises(
-        RuntimeError, match=r"state '\w+' of param_groups\[0\]\['params'\]\[2\] has shape \[1000\]"
+        RuntimeError, match=r"state '\w+' of param_groups\[0\]\['params'\]\[2\] has shape \[1000\b"
     ):
         rig.optimizer.step()
     assert_same_bits(snapshot(rig.optimizer), before)
@@ -113,8 +128,8 @@ def test_removed_state_restarts(rig, how):
     rig.run(2).check()
 
 
-def test_params_are_added_and_removed(rig, device):
-    added, appended = random_params(device, [300, 200])
+def test_params_are_added_and_removed(rig, kind, device):
+    added, appended = params_for(kind, device, [300, 200])
     rig.optimizer.add_param_group({"params": [added], "lr": 0.25})
     rig.mirror_group({"params": [added], "lr": 0.25})
     removed = rig.params[0]
@@ -151,10 +166,9 @@ def test_edited_options(rig):
     rig.run(2).check()
 
 
-@each_kind
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
 def test_copies_keep_their_options(device, kind, clone):
-    model = torch.nn.Linear(20, 30, device=device, dtype=torch.bfloat16)
+    model = torch.nn.Linear(20, 30, bias=kind != "Muon", device=device, dtype=torch.bfloat16)
     modes = {
         "Adam": dict(adam_w_mode=False, eps_inside_sqrt=True),
         "SGD": dict(wd_after_momentum=True),
@@ -190,11 +204,10 @@ def test_two_params_share_one_gradient(rig):
     rig.step().check()
 
 
-@each_kind
 def test_tied_weights_get_one_update(device, kind):
     model = torch.nn.Sequential(torch.nn.Embedding(20, 10), torch.nn.Linear(10, 20, bias=False))
     model[1].weight = model[0].weight
-    Rig(kind, device, list(model.to(device).parameters())).run().check()
+    rig_for(kind, device, list(model.to(device).parameters())).run().check()
 
 
 def test_a_param_listed_twice_is_refused(rig):
@@ -207,9 +220,8 @@ def test_a_param_listed_twice_is_refused(rig):
 
 
 @needs_gpu
-@each_kind
 def test_offloaded_state_frees_its_memory(kind):
-    rig = Rig(kind, "cuda", random_params("cuda", [2**18])).run()
+    rig = rig_for(kind, "cuda", random_params("cuda", [(256, 1024)])).run()
     state = rig.optimizer.state[rig.params[0]]
     gc.collect()
     held = torch.cuda.memory_allocated()

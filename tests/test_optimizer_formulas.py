@@ -112,6 +112,21 @@ def test_sizes(device, kind, shapes):
 
 
 @each_kind
+def test_an_empty_param_at_each_position(device, kind):
+    empty, *params = random_params(device, [0, *[3] * 399])
+    plain, holed = (build(kind, copy_to(params, device), max_grad_norm=None) for _ in range(2))
+    for optimizer in (plain, holed):
+        train(optimizer, [0])
+    empty.grad, listed = empty.clone(), holed.param_groups[0]["params"]
+    for position in range(400):
+        listed.insert(position, empty)
+        plain.step()
+        holed.step()
+        del listed[position]
+    assert_same_bits(torch.cat(listed), torch.cat(plain.param_groups[0]["params"]))
+
+
+@each_kind
 def test_a_group_for_each_tensor(device, kind):
     params = random_params(device, [40] * 300)
     groups = [

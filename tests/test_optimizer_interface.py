@@ -5,7 +5,17 @@ import inspect
 
 import pytest
 import torch
-from rig import Rig, build, each_kind, params_of, random_params, snapshot, train
+from rig import (
+    Rig,
+    build,
+    each_kind,
+    each_kind_and_muon,
+    params_for,
+    params_of,
+    random_params,
+    snapshot,
+    train,
+)
 from support import assert_close, assert_same_bits, needs_gpu, occupy_gpu
 
 from apex import optimizers
@@ -79,9 +89,9 @@ def test_a_bad_tensor_is_named_before_anything_changes(device, kind, fault):
     assert optimizer.state[good]["step"] == optimizer.param_groups[0]["step"] == 0
 
 
-@each_kind
+@each_kind_and_muon
 def test_groups_count_calls(device, kind):
-    mixed = [*random_params(device, [5]), *random_params(device, [5], torch.bfloat16)]
+    mixed = [*params_for(kind, device, [5]), *params_for(kind, device, [5], torch.bfloat16)]
     optimizer = build(kind, [{"params": []}, {"params": mixed, "extra": "kept"}])
     optimizer.step()
     train(optimizer, range(2))
@@ -120,8 +130,10 @@ def test_closure_hooks_and_zero_grad(device, kind):
     assert (p < 1).all()
     optimizer.zero_grad(set_to_none=False)
     assert (p.grad == 0).all()
-    optimizer.zero_grad()
-    assert p.grad is None
+    for options in ({}, dict(set_to_none=True)):
+        p.grad = torch.ones_like(p)
+        optimizer.zero_grad(**options)
+        assert p.grad is None
 
 
 @each_kind
@@ -144,9 +156,9 @@ def test_follows_a_scheduler(device, kind, lr_on):
     rig.check()
 
 
-@each_kind
+@each_kind_and_muon
 def test_autograd_sees_the_update_and_gradients_stay(device, kind):
-    p = torch.randn(100, device=device, requires_grad=True)
+    p = torch.randn(5, 20, device=device, requires_grad=True)
     loss = (p * p).sum()
     grad = p.grad = torch.randn_like(p)
     before = grad.clone()

@@ -1,10 +1,11 @@
 """What shows only in a fresh process."""
 
 import pickle
+import re
 
 import pytest
 import torch
-from support import output_of, run_python
+from support import ROOT, output_of, run_python
 
 from apex.normalization import FusedRMSNorm
 from examples.train_gpt import read_text
@@ -65,6 +66,12 @@ def test_importing_under_another_torch_says_to_rebuild():
     result = run_python("-c", "import torch; torch.__version__ = '2.99.0'; import apex")
     assert b"but this is torch 2.99.0" in result.stderr
     assert b"Rebuild it" in result.stderr
+
+
+def test_no_instruction_fetches_the_unrelated_apex_of_pypi():
+    for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("apex/**/*.py")):
+        for line in re.findall(r".*pip install apex(?![-\w]).*", path.read_text("utf-8")):
+            assert "never" in line.lower(), path
 
 
 def test_the_example_refuses_too_short_a_text(tmp_path):
