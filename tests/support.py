@@ -88,6 +88,21 @@ class Guarded:
             assert_same_bits(now, before)
 
 
+# HUGE is a whole number of periods and 2^31 is not, so an index that wraps reads another value.
+HUGE, PERIOD = 2**31 + 9, 11
+
+
+def repeated(period):
+    """HUGE elements on the GPU, for which one period can stand in a reference."""
+    return period.cuda().repeat(HUGE // PERIOD)
+
+
+def assert_repeats(actual, period, **tolerance):
+    """Compares the first, the middle and the last periods."""
+    ends = actual.view(-1, PERIOD)[[0, HUGE // PERIOD // 2, -2, -1]]
+    assert_close(ends, period.expand(4, -1), **tolerance)
+
+
 def new_flag(device, value=0):
     return torch.full((1,), value, dtype=torch.int32, device=device)
 

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from support import Guarded, each_dtype, exact, needs_gpu
+from support import HUGE, Guarded, each_dtype, exact, needs_gpu
 
 from apex import ops
 
@@ -87,3 +87,15 @@ def test_indices_past_32_bits():
     assert ops.argmax(x.view(-1, 2), 0).tolist() == [0, 2**31 + 6]
     assert ops.argmax(x.view(-1, 16), 1)[-1].item() == 13
     assert ops.argmax(x.view(16, -1), 0)[-3].item() == 15
+
+
+@needs_gpu
+@pytest.mark.huge
+@pytest.mark.parametrize("width", [11, 128, 1001, 2**20 + 8])
+def test_rows_and_columns_past_2_to_the_31_elements(width):
+    rows = HUGE // width + 2
+    x = torch.zeros(rows, width, device="cuda", dtype=torch.bfloat16)
+    for function, sign in ((ops.argmax, 1), (ops.argmin, -1)):
+        x[0, 3] = x[rows // 2, 5] = x[-1, -1] = sign
+        assert function(x, 1)[[0, rows // 2, -2, -1]].tolist() == [3, 5, 0, width - 1]
+        assert function(x, 0)[[3, 5, -2, -1]].tolist() == [0, rows // 2, 0, rows - 1]

@@ -4,8 +4,18 @@ import math
 
 import pytest
 import torch
-from rig import build, random_params, snapshot, train
-from support import DTYPES, Guarded, assert_close, assert_same_bits, each_dtype, needs_gpu
+from rig import Rig, build, random_params, snapshot, train
+from support import (
+    DTYPES,
+    PERIOD,
+    Guarded,
+    assert_close,
+    assert_repeats,
+    assert_same_bits,
+    each_dtype,
+    needs_gpu,
+    repeated,
+)
 
 from apex.optimizers import FusedAdam, FusedGradScaler
 
@@ -246,3 +256,21 @@ def test_more_than_2_to_the_31_elements(state_dtype):
     for _ in range(2):
         optimizer.step()
     assert p[[0, 2**30, -1]].tolist() == pytest.approx([-2, -2, 2], abs=STEP[state_dtype] + 0.02)
+
+
+@needs_gpu
+@pytest.mark.huge
+@pytest.mark.parametrize(("kind", "state_dtype"), USES[2:], ids=str)
+def test_the_other_optimizers_past_2_to_the_31_elements(kind, state_dtype):
+    weight, grad = torch.zeros(PERIOD), torch.linspace(1, 2, PERIOD).bfloat16()
+    p = repeated(weight.bfloat16())
+    p.grad = repeated(grad)
+    options = dict(max_grad_norm=None, weight_decay=0)
+    optimizer = build(kind, [p], state_dtype=state_dtype, **options)
+    rig = Rig(kind, "cpu", [weight], **options)
+    weight.grad = grad.float()
+    for _ in range(2):  # the second step reads the moments back
+        optimizer.step()
+        rig.step_reference()
+    # Nothing cancels, so the weights are as close as the rounded moments, and then bf16.
+    assert_repeats(p, rig.twin(weight), roundings=1 + 2 * STEP[state_dtype] / 2**-8)

@@ -196,11 +196,12 @@ def test_the_host_never_waits():
 
 @needs_gpu
 @pytest.mark.huge
-def test_more_than_2_to_the_31_logits():
-    logits, target = batch(43_000, 50_257, "cuda", torch.bfloat16)
+@pytest.mark.parametrize("shape", [(43_000, 50_257), (21_700_000, 99)], ids=str)
+def test_more_than_2_to_the_31_logits(shape):
+    logits, target = batch(*shape, "cuda", torch.bfloat16)
     losses = ops.cross_entropy(logits.requires_grad_(), target, reduction="none")
     losses.sum().backward()
-    rows = [0, 21_500, 42_999]
+    rows = [0, shape[0] // 2, -1]
     copy = exact(logits[rows]).requires_grad_()
     expected = F.cross_entropy(copy, target[rows].cpu(), reduction="none")
     assert_close(losses[rows], expected, operations=16)

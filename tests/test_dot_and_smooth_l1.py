@@ -4,7 +4,19 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import HALVES, Guarded, assert_close, assert_same_bits, each_dtype, exact, needs_gpu
+from support import (
+    HALVES,
+    HUGE,
+    PERIOD,
+    Guarded,
+    assert_close,
+    assert_repeats,
+    assert_same_bits,
+    each_dtype,
+    exact,
+    needs_gpu,
+    repeated,
+)
 
 from apex import ops
 
@@ -144,3 +156,20 @@ def test_more_than_2_to_the_31_elements():
     assert (product.item(), loss.item()) == (-27, 16.5)
     (product + loss).backward()
     assert x.grad[places].tolist() == [-2] * 3
+
+
+@needs_gpu
+@pytest.mark.huge
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_smooth_l1_and_both_its_gradients_past_2_to_the_31_elements(reduction):
+    periods = torch.randn(2, PERIOD).bfloat16()
+    inputs, twins = ([make(row).requires_grad_() for row in periods] for make in (repeated, exact))
+    loss, expected = (
+        ops.smooth_l1_loss(*inputs, reduction),
+        F.smooth_l1_loss(*twins, reduction=reduction),
+    )
+    (assert_close if reduction == "mean" else assert_repeats)(loss, expected)
+    loss.backward(torch.ones_like(loss))
+    expected.backward(torch.full_like(expected, PERIOD / HUGE if reduction == "mean" else 1))
+    for x, twin in zip(inputs, twins, strict=True):
+        assert_repeats(x.grad, twin.grad)

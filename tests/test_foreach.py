@@ -4,13 +4,16 @@ import pytest
 import torch
 from support import (
     DTYPES,
+    PERIOD,
     Guarded,
     assert_close,
+    assert_repeats,
     assert_same_bits,
     each_dtype,
     exact,
     forbid_sync,
     needs_gpu,
+    repeated,
 )
 
 from apex.ops import foreach
@@ -177,7 +180,9 @@ def test_a_graph_follows_a_tensor_weight():
 
 @needs_gpu
 @pytest.mark.huge
-def test_more_than_2_to_the_31_elements():
-    x = torch.ones(2**31 + 9, device="cuda", dtype=torch.bfloat16)
-    foreach.add_([x], [x], alpha=2)
-    assert x[[0, 2**30, -1]].tolist() == [3] * 3
+@pytest.mark.parametrize("name", ["abs_", "exp_", "copy_", "lerp_", *BINARY])
+def test_more_than_2_to_the_31_elements(name):
+    periods = torch.randn({"abs_": 1, "exp_": 1, "lerp_": 3}.get(name, 2), PERIOD).bfloat16()
+    lists = [[repeated(period)] for period in periods]
+    getattr(foreach, name)(*lists)
+    assert_repeats(lists[0][0], getattr(torch.Tensor, name)(*map(exact, periods)))

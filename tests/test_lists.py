@@ -8,9 +8,12 @@ from rig import Rig, random_params
 from support import (
     DTYPES,
     HALVES,
+    HUGE,
+    PERIOD,
     Guarded,
     assert_agrees,
     assert_close,
+    assert_repeats,
     assert_same_bits,
     copy_to,
     each_dtype,
@@ -18,6 +21,7 @@ from support import (
     needs_gpu,
     new_flag,
     recordings,
+    repeated,
 )
 
 from apex.contrib.clip_grad import clip_grad_norm_
@@ -309,3 +313,39 @@ def test_more_than_two_to_the_31_elements():
     assert_close(clip_grad_norm_(with_grads([x]), norm.item() / 2), norm[0])
     assert (x[:-1] == 1).all()
     assert x[-1] == 2**14
+    assert clip_grad_norm_(with_grads([x]), 2**13, "inf") == 2**14
+    assert x[[0, 2**30, -1]].tolist() == [0.5, 0.5, 2**13]
+
+
+_ADAM = (0.05, 0.85, 0.97, 1e-3, 3, 1, 1, 0.1)
+_LAMB = (0.05, 0.85, 0.97, 1e-3, 3, 1, 0.1, 1, 1, 4.0, 2.0, False)
+# How many lists each function takes, and its further arguments. NovoGrad's norm is the largest
+# magnitude, which repeating leaves as it is.
+CALLS = {
+    "l2norm_mp": (1, (True,)),
+    "l2norm_scale": (2, (0.5, True)),
+    "unscale_l2norm": (1, (0.5, True)),
+    "adam": (4, _ADAM),
+    "adam_capturable": (4, (*_ADAM, 0.5)),
+    "adam_capturable_master": (5, (*_ADAM, 0.5)),
+    "adagrad": (3, (0.05, 1e-3, 1, 0.1)),
+    "sgd": (4, (0.1, 0.9, 0.2, 0.05, False, False, False, 0.5)),
+    "novograd": (3, (torch.ones(1), 0.05, 0.85, 0.97, 1e-3, 3, 1, 0.1, 1, 1, 0)),
+    "lamb": (4, _LAMB),
+    "lamb_mp": (5, (*_LAMB, torch.zeros(1), 0.5)),
+}
+
+
+@needs_gpu
+@pytest.mark.huge
+@pytest.mark.parametrize("name", CALLS)
+def test_a_huge_tensor_changes_as_one_period_does_in_fp64(name):
+    function, (count, arguments) = getattr(amp_C, f"multi_tensor_{name}"), CALLS[name]
+    periods = torch.rand(count, PERIOD) + 0.5
+    lists, twins = ([[make(period)] for period in periods] for make in (repeated, exact))
+    norms = apply(function, new_flag("cuda"), lists, *copy_to(arguments, "cuda"))
+    expected = apply(function, new_flag("cpu"), twins, *copy_to(arguments, "cpu"))
+    for norm, wanted in zip(norms or [], expected or [], strict=True):
+        assert_close(norm, wanted * (HUGE / PERIOD) ** 0.5, operations=32)
+    for (tensor,), (twin,) in zip(lists, twins, strict=True):
+        assert_repeats(tensor, twin, operations=32)

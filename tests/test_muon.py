@@ -208,3 +208,22 @@ def test_scratch_is_bounded():
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 1.01 * 2**30
     expected = -1.9 * reference.orthogonalize(grad.double()).cpu()
     assert max(distance(p, expected) for p in params[::17]) < TOLERANCE["cuda"]
+
+
+@needs_gpu
+@pytest.mark.huge
+def test_more_than_2_to_the_31_elements():
+    """A matrix with one block all along its diagonal is orthogonalised block by block."""
+    count, block = 64, torch.randn(64, 8200)
+    p = torch.zeros(count * 64, count * 8200, device="cuda")
+    p.grad = torch.zeros_like(p)
+    moved, grads = (
+        t.view(count, 64, count, 8200).diagonal(0, 0, 2).permute(2, 0, 1) for t in (p, p.grad)
+    )
+    grads.copy_(block.cuda())
+    FusedMuon([p], lr=1.0).step()
+    whole_norm = exact(block).norm().item() * count**0.5
+    expected = -reference.orthogonalize(exact(block), eps=whole_norm)
+    assert max(distance(moved[i], expected) for i in (0, count // 2, -1)) < TOLERANCE["cuda"]
+    moved.zero_()
+    assert not p.any()

@@ -330,24 +330,29 @@ def test_reruns_are_bitwise_equal(device, cls, shape):
 @needs_gpu
 @each_norm
 @pytest.mark.huge
-def test_more_than_two_to_the_32_elements(cls):
-    module = random_norm(cls, 4096, "cuda", torch.bfloat16)
-    x = torch.randn(1048577, 4096, dtype=torch.bfloat16, device="cuda", requires_grad=True)
-    rows = [0, 524288, 1048576]
-    dy = torch.zeros_like(x)
-    dy[rows] = random((3, 4096), "cuda", torch.bfloat16)
-    y = module(x)
+@pytest.mark.parametrize(
+    ("shape", "input_count"),
+    [((1048577, 4096), 1), ((2145400, 1001), 2), ((65537, 32776), 1), ((7160, 300_001), 1)],
+    ids=str,
+)
+def test_more_than_two_to_the_31_elements(cls, shape, input_count):
+    module, rows = random_norm(cls, shape[1], "cuda", torch.bfloat16), [0, shape[0] // 2, -1]
+    inputs = [
+        torch.randn(shape, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+        for _ in range(input_count)
+    ]
+    dy = torch.zeros_like(inputs[0])
+    dy[rows] = random((3, shape[1]), "cuda", torch.bfloat16)
+    y = module(*inputs) if input_count == 1 else module(*inputs)[0]
     y.backward(dy)
 
-    twin, twins = (
-        exact(x[rows]).requires_grad_(),
-        {k: exact(p).requires_grad_() for k, p in module.named_parameters()},
-    )
+    twin = exact(sum(x.detach()[rows] for x in inputs)).requires_grad_()
+    twins = {k: exact(p).requires_grad_() for k, p in module.named_parameters()}
     expected = formula(module, twin, twins)
     expected.backward(exact(dy[rows]))
     for actual, wanted in (
         (y[rows], expected),
-        (x.grad[rows], twin.grad),
-        (module.weight.grad, twins["weight"].grad),
+        *((x.grad[rows], twin.grad) for x in inputs),
+        *((p.grad, twins[k].grad) for k, p in module.named_parameters()),
     ):
         assert_close(actual, wanted, operations=32)

@@ -6,15 +6,19 @@ from rig import KINDS, Rig, build, each_kind, full_weight, random_params, snapsh
 from support import (
     DTYPES,
     HALVES,
+    HUGE,
+    PERIOD,
     Guarded,
     assert_agrees,
     assert_close,
+    assert_repeats,
     assert_same_bits,
     copy_to,
     each_dtype,
     exact,
     needs_gpu,
     recordings,
+    repeated,
 )
 
 from apex import optimizers
@@ -245,15 +249,14 @@ def test_reruns_are_bitwise_equal(device, kind):
 @each_kind
 @pytest.mark.huge
 def test_more_than_two_to_the_31_elements(kind):
-    size, period = 2**31 + 9, 7
-    pattern = torch.randn(2, period, device="cuda").bfloat16()
-    p, grad = (row.repeat(size // period + 1)[:size] for row in pattern)
+    pattern = torch.randn(2, PERIOD).bfloat16()
+    p, grad = map(repeated, pattern)
     p.grad = grad
     optimizer = build(kind, [p], max_grad_norm=1e6)
     optimizer.step()
 
-    # Every element stands for size / period others, which scales every norm by the root of that.
-    growth = (size / period) ** 0.5
+    # Every element stands for HUGE / PERIOD others, which scales every norm by the root of that.
+    growth = (HUGE / PERIOD) ** 0.5
     rig = Rig(
         kind,
         "cpu",
@@ -266,7 +269,4 @@ def test_more_than_two_to_the_31_elements(kind):
     rig.params[0].grad = exact(pattern[1])
     rig.step_reference()
     assert_close(optimizer.grad_norm, rig.reference.grad_norm * growth, operations=32)
-    weights = full_weight(optimizer, p)
-    for first in (0, size // 2, size - 20):
-        index = torch.arange(first, first + 20)
-        assert_close(weights[index], rig.twin(rig.params[0])[index % period], operations=32)
+    assert_repeats(full_weight(optimizer, p), rig.twin(rig.params[0]), operations=32)
