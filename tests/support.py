@@ -80,12 +80,15 @@ class Guarded:
     def __call__(self, tensor, offset):
         buffer = tensor.new_full((offset + tensor.numel() + 16,), self.SENTINEL)
         view = buffer[offset:-16].view(tensor.shape).copy_(tensor.detach())
-        self.margins += [(margin, margin.clone()) for margin in (buffer[:offset], buffer[-16:])]
+        self.watch(buffer[:offset], buffer[-16:])
         return view
+
+    def watch(self, *margins):
+        self.margins += [(margin, margin.clone()) for margin in margins if margin.numel()]
 
     def check(self):
         for now, before in self.margins:
-            assert_same_bits(now, before)
+            assert torch.equal(now, before)
 
 
 # HUGE is a whole number of periods and 2^31 is not, so an index that wraps reads another value.

@@ -49,10 +49,7 @@ def exact_twin(kind, optimizer, **options):
     return twin
 
 
-@each_use
-@each_dtype(dtypes=DTYPES[:3])
-def test_a_step_is_the_exact_one_but_for_rounding_the_moments(device, kind, state_dtype, dtype):
-    params = random_params(device, SHAPES, dtype)
+def check_against_exact_moments(kind, state_dtype, params):
     optimizer = build(kind, params, state_dtype=state_dtype, max_grad_norm=30.0)
     for step in range(3):
         twin = exact_twin(kind, optimizer, max_grad_norm=30.0)
@@ -62,10 +59,16 @@ def test_a_step_is_the_exact_one_but_for_rounding_the_moments(device, kind, stat
             assert optimizer.state[ours][optimizer._layout.moments[0]].dtype == state_dtype
             assert_rounded(moments(optimizer, i), moments(twin, i), state_dtype)
             if "lamb" in kind.lower():  # whose second pass reads the rounded moments
-                rounding = torch.finfo(dtype).eps
+                rounding = torch.finfo(ours.dtype).eps
                 torch.testing.assert_close(ours, theirs, rtol=rounding, atol=0.25 * STEP[BF16])
             else:
                 assert_close(ours, theirs, roundings=2)
+
+
+@each_use
+@each_dtype(dtypes=DTYPES[:3])
+def test_a_step_is_the_exact_one_but_for_rounding_the_moments(device, kind, state_dtype, dtype):
+    check_against_exact_moments(kind, state_dtype, random_params(device, SHAPES, dtype))
 
 
 @each_format

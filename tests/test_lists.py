@@ -232,19 +232,23 @@ def with_grads(grads):
     return params
 
 
+def check_clipping(grads, max_norm, norm_type):
+    twins = with_grads([exact(grad) for grad in grads])
+    expected = torch.nn.utils.clip_grad_norm_(twins, max_norm, norm_type)
+    total = clip_grad_norm_(iter(with_grads(grads)), max_norm, norm_type)
+    assert total.dtype == torch.promote_types(grads[0].dtype, torch.float32)
+    assert_close(total, expected, operations=64)
+    for grad, twin in zip(grads, twins, strict=True):
+        assert_close(grad, twin.grad, operations=64)
+
+
 @each_dtype()
 @pytest.mark.parametrize("norm_type", [2, "inf", 1, 3.5, 0, -torch.inf])
 @pytest.mark.parametrize("max_norm", [0.5, 1e9])
 def test_clipping_equals_torch(device, dtype, norm_type, max_norm):
     grads = random_params(device, [9000, (40, 6), 1], dtype)
     grads[1] = grads[1][:, ::2]
-    twins = with_grads([exact(grad) for grad in grads])
-    expected = torch.nn.utils.clip_grad_norm_(twins, max_norm, norm_type)
-    total = clip_grad_norm_(iter(with_grads(grads)), max_norm, norm_type)
-    assert total.dtype == torch.promote_types(dtype, torch.float32)
-    assert_close(total, expected, operations=64)
-    for grad, twin in zip(grads, twins, strict=True):
-        assert_close(grad, twin.grad, operations=64)
+    check_clipping(grads, max_norm, norm_type)
 
 
 def test_clipping_a_norm_beyond_fp16(device):

@@ -41,12 +41,15 @@ def formula(module, x, params):
     return reference.norm(x, weight, bias, len(module.normalized_shape), module.eps, centered)
 
 
-def check(module, x, residual=None, dy=None, operations=32):
-    """Holds the outputs and all gradients against the reference. Returns the outputs."""
+def check(module, x, residual=None, dy=None, operations=32, arrange=lambda dy: dy, sum_scale=None):
+    """Holds the outputs and all gradients against the reference. Returns the outputs.
+
+    `arrange` lays the upstream gradients out, and `sum_scale` is the size of the params' gradients.
+    """
     inputs = [t.detach().requires_grad_() for t in (x, residual) if t is not None]
     params = dict(module.named_parameters())
     outputs = [module(*inputs)] if residual is None else module(*inputs)
-    upstream = [torch.randn_like(output) for output in outputs] if dy is None else [dy]
+    upstream = [arrange(torch.randn_like(output)) for output in outputs] if dy is None else [dy]
     grads = torch.autograd.grad(outputs, [*inputs, *params.values()], upstream)
 
     total = exact(x if residual is None else x + residual).requires_grad_()
@@ -65,11 +68,11 @@ def check(module, x, residual=None, dy=None, operations=32):
         else rows.square().mean(-1)
     )
     dx_scale = 4 * (spread + module.eps).rsqrt().max().item() if rows.numel() else 0
-    pairs = zip([*outputs, *grads], [*expected, *[dx] * len(inputs), *dparams], strict=True)
-    for i, (actual, wanted) in enumerate(pairs):
+    targets = [*expected, *[dx] * len(inputs), *dparams]
+    scales = [None] * len(outputs) + [dx_scale] * len(inputs) + [sum_scale] * len(params)
+    for actual, wanted, scale in zip([*outputs, *grads], targets, scales, strict=True):
         actual = actual.float() if narrow and actual.dtype == torch.float64 else actual
-        is_dx = len(outputs) <= i < len(outputs) + len(inputs)
-        assert_close(actual, wanted, operations, scale=dx_scale if is_dx else None)
+        assert_close(actual, wanted, operations, scale=scale)
     assert [g.dtype for g in grads] == [t.dtype for t in (*inputs, *params.values())]
     return outputs
 
