@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import harness, muon, norms, ops, optimizers, training
+from benchmarks import harness, lists, muon, norms, ops, optimizers, small_calls, training
 
-SUITES = [optimizers, muon, norms, ops, training]
+SUITES = [optimizers, muon, lists, norms, ops, small_calls, training]
 
 
 def main() -> None:

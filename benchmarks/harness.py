@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 import torch
 
 Call = Callable[[], object]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.half, "fp64": torch.double}
+LOOP_TIME = {"cuda": 30_000, "cpu": 100_000}
 
 
 @dataclass
@@ -48,6 +50,13 @@ class Result:
         return too_large or (self.limit is not None and self.time() > self.limit)
 
 
+Limit = Callable[[Result], float]
+
+
+def level_with_peers(result: Result) -> float:
+    return result.peer_limit(1 / 1.03, slack=2)
+
+
 @dataclass
 class Case:
     """
@@ -65,7 +74,7 @@ class Case:
     contenders: dict[str, Callable[[], Call]]
     floor_bytes: int | None = None
     metric: str = "wall"
-    limit: Callable[[Result], float] | None = None
+    limit: Limit | None = None
     memory_limit: float | None = None
 
 
@@ -94,8 +103,7 @@ def _device(call: Call, count: int, wall: float) -> float:
 def measure(call: Call, device: str, metric: str) -> dict[str, float]:
     """Medians over loops of calls. The metric that is not the case's own gets a single loop."""
     _wall(call, 2, device)
-    loop_time = 30_000 if device == "cuda" else 100_000
-    count = min(max(int(loop_time / _wall(call, 2, device)), 2), 200)
+    count = min(max(int(LOOP_TIME[device] / _wall(call, 2, device)), 2), 200)
 
     def median(name: str, loop: Callable[[], float]) -> float:
         return statistics.median(loop() for _ in range(5 if name == metric else 1))

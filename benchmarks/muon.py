@@ -6,16 +6,15 @@ import torch
 
 from apex.optimizers import FusedMuon
 from benchmarks.harness import Call, Case, Result
-from benchmarks.models import MODELS, Shapes
-from benchmarks.optimizers import random_params
+from benchmarks.models import CORNERS, MODELS, TensorSet
 from tests import reference
 
-SPEEDUPS = {"gpt2": 4, "llama": 2, "lora": 1}
-EMBEDDINGS = {"gpt2": 2, "llama": 1, "lora": 0}  # each model's first matrices
+SPEEDUPS = {"gpt2": 4, "llama": 2, "lora": 1, "vit": 1, "moe": 1, "one": 1, "speck": 1}
+EMBEDDINGS = {"gpt2": 2, "llama": 1}  # each model's first matrices
 
 
-def set_up(cls: type, shapes: Shapes, device: str) -> Call:
-    params = random_params(shapes, device)
+def set_up(cls: type, model: TensorSet, device: str) -> Call:
+    params = model.params(device)
     optimizer = cls(params, lr=0.02, weight_decay=0)
     sample = min(params, key=torch.numel)
     before = sample.double()
@@ -31,9 +30,10 @@ def set_up(cls: type, shapes: Shapes, device: str) -> Call:
 
 def cases(device: str) -> list[Case]:
     def case(model: str, speedup: float) -> Case:
-        shapes = [shape for shape in MODELS[model] if len(shape) == 2][EMBEDDINGS[model] :]
+        shapes = [shape for shape in (MODELS | CORNERS)[model].shapes if len(shape) == 2]
+        hidden = TensorSet(shapes[EMBEDDINGS.get(model, 0) :])
         classes = {"apex": FusedMuon, "torch": torch.optim.Muon}
-        contenders = {name: partial(set_up, cls, shapes, device) for name, cls in classes.items()}
+        contenders = {name: partial(set_up, cls, hidden, device) for name, cls in classes.items()}
         return Case(f"muon {model}", contenders, limit=partial(Result.peer_limit, speedup=speedup))
 
     return [case(*item) for item in SPEEDUPS.items()] if device == "cuda" else [case("lora", 1)]

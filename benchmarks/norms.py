@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from apex.normalization import FusedLayerNorm, FusedRMSNorm
-from benchmarks.harness import Call, Case, Result
+from benchmarks.harness import Call, Case, Result, level_with_peers
 from tests import reference
 
 EPS = 1e-5
@@ -175,7 +175,7 @@ def case(work: Workload, device: str, prefix: str = "", **details) -> Case:
 
 def device_case(work: Workload, prefix: str = "") -> Case:
     def limit(result: Result) -> float:
-        level = result.peer_limit(1 / 1.03, slack=2)
+        level = level_with_peers(result)
         shares = TARGETS.get((work.rows, work.width))
         return min(level, result.floor / shares[work.backward]) if shares else level
 

@@ -10,23 +10,18 @@ import torch
 import torch.nn.functional as F
 
 from apex import ops
-from benchmarks.harness import Call, Case, Result
-from benchmarks.models import MODELS
+from benchmarks.harness import DTYPES, Call, Case, Limit, level_with_peers
+from benchmarks.models import CORNERS, MODELS
 from benchmarks.norms import ROTATION_BYTES
-from benchmarks.optimizers import gpu_limit, random_tensors
+from benchmarks.optimizers import gpu_limit
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-NAMES = {BF16: "bf16", FP16: "fp16", FP32: "fp32"}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
 Shape = tuple[int, ...]
-Limit = Callable[[Result], float]
 
 
 def share(fraction: float) -> Limit:
     return lambda result: result.floor / fraction
-
-
-def level_with_peers(result: Result) -> float:
-    return result.peer_limit(1 / 1.03, slack=2)
 
 
 def set_up(
@@ -128,10 +123,9 @@ def cross_entropy(shape: Shape, dtype: torch.dtype, device: str, limit: Limit) -
         labels = torch.randint(shape[1], shape[:1], device=device)
         return [torch.randn(shape, device=device, dtype=dtype), labels]
 
-    name, floor_bytes = (
-        f"cross_entropy {label(shape, dtype)}",
-        3 * math.prod(shape) * dtype.itemsize,
-    )
+    name = f"cross_entropy {label(shape, dtype)}"
+    # Both passes read a row's label, and one fp32 number goes from the first to the second.
+    floor_bytes = shape[0] * (3 * shape[1] * dtype.itemsize + 2 * (8 + 4))
     return case(name, functions, draw, floor_bytes, device, limit, backward=True)
 
 
@@ -147,22 +141,23 @@ LIST_OPERATIONS = {
 
 def list_operation(operation: str, model: str, device: str) -> Case:
     name, *dtypes, extra, size = LIST_OPERATIONS[operation]
-    shapes, dtypes = MODELS[model], [dtype for dtype in dtypes if dtype]
+    tensors, dtypes = (MODELS | CORNERS)[model], [dtype for dtype in dtypes if dtype]
 
     def set_up_list(function: Callable) -> Call:
-        lists = [random_tensors(shapes, device, dtype) for dtype in dtypes]
-        expected = getattr(lists[0][1].clone(), name)(*(x[1] for x in lists[1:]), *extra)
+        lists = [tensors.tensors(device, dtype) for dtype in dtypes]
+        expected = getattr(lists[0][-1].clone(), name)(*(x[-1] for x in lists[1:]), *extra)
         function(*lists, *extra)
-        torch.testing.assert_close(lists[0][1], expected)
+        torch.testing.assert_close(lists[0][-1], expected)
         return partial(function, *lists, *extra)
 
     functions = {"apex": getattr(ops.foreach, name), "torch": getattr(torch, f"_foreach_{name}")}
-    allowance = 20 + 0.05 * len(dtypes) * len(shapes)
+    has_target = device == "cuda" and model in MODELS
+    allowance = 20 + 0.05 * len(dtypes) * len(tensors)
     return Case(
-        f"foreach {operation} {model}",
+        "sweep sets " * (model in CORNERS) + f"foreach {operation} {model}",
         {who: partial(set_up_list, function) for who, function in functions.items()},
-        size * sum(map(math.prod, shapes)),
-        limit=partial(gpu_limit, allowance) if device == "cuda" else level_with_peers,
+        size * tensors.elements,
+        limit=partial(gpu_limit, allowance) if has_target else level_with_peers,
     )
 
 
@@ -183,7 +178,7 @@ def sweep(device: str) -> Iterator[Case]:
     """Other shapes and dtypes, on which no peer may be ahead."""
     count, limit = 2**27 if device == "cuda" else 2**23, level_with_peers
     for width, dtype in [
-        *itertools.product((2, 21, 100, 1000, 5001, 50257), [BF16]),
+        *itertools.product((2, 21, 64, 100, 250, 1000, 5001, 50257), [BF16]),
         *itertools.product((10, 1000, 32000), [FP32]),
     ]:
         yield argmax((count // width, width), 1, dtype, device, limit)
@@ -207,6 +202,6 @@ def cases(device: str) -> Iterator[Case]:
     for swept in sweep(device):
         swept.name = "sweep ops " + swept.name
         yield swept
-    models = [model for model in MODELS if device == "cuda" or model != "llama"]
+    models = [model for model in MODELS | CORNERS if device == "cuda" or model != "llama"]
     for operation, model in itertools.product(LIST_OPERATIONS, models):
         yield list_operation(operation, model, device)

@@ -4,20 +4,21 @@ import atexit
 import importlib.util
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import amp_C
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 
 from apex import optimizers
 from apex.contrib.clip_grad import clip_grad_norm_
 from apex.multi_tensor_apply import multi_tensor_applier
-from benchmarks.harness import Call, Case, Result
-from benchmarks.models import MODELS, Shapes
+from benchmarks.harness import Call, Case, Limit, Result, level_with_peers
+from benchmarks.models import CORNERS, MODELS, TensorSet
 from tests import reference
 
 ADAM = dict(lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.01)
@@ -73,38 +74,36 @@ RECIPES = {
     "lamb": Recipe(44, optimizers.FusedLAMB, reference.lamb_update, ADAM, clip=True),
     "novograd": Recipe(24, optimizers.FusedNovoGrad, reference.novograd_update, ADAM),
 }
-# How many times as fast as torch a step on the CPU must be.
+# How many times as fast as torch a step on the CPU must be, where that is more than once.
 CPU_TARGETS = {
     "adamw tiny": 8,
-    "adamw resnet": 1,
-    "adamw lora": 1,
-    "adamw gpt2": 1,
     "clip+adamw gpt2": 1.3,
 }
 
 
-def random_tensors(shapes: Shapes, device: str, dtype: torch.dtype = torch.float32) -> list:
-    return [torch.rand(shape, device=device, dtype=dtype).sub_(0.5) for shape in shapes]
+class Weights(torch.nn.Module):
+    def __init__(self, params: list) -> None:
+        super().__init__()
+        self.weights = torch.nn.ParameterList(torch.nn.Parameter(p) for p in params)
+
+    def forward(self, grads: list) -> torch.Tensor:
+        pairs = zip(self.weights, grads, strict=True)
+        return torch.stack([(p * grad).sum() for p, grad in pairs]).sum()
 
 
-def random_params(shapes: Shapes, device: str, dtype: torch.dtype = torch.float32) -> list:
-    params = random_tensors(shapes, device, dtype)
-    for p, grad in zip(params, random_tensors(shapes, device, dtype), strict=True):
-        p.grad = grad
-    return params
-
-
-def as_fsdp2_leaves_them(params: list, device: str) -> list:
+def under_fsdp2(params: list, device: str) -> list:
     """One rank's DTensors, which cost the host what any rank's do, but for the collective."""
     if not dist.is_initialized():
         backend = "nccl" if device == "cuda" else "gloo"
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         atexit.register(dist.destroy_process_group)
-    mesh = init_device_mesh(device, (1,))
-    shards = [DTensor.from_local(p, mesh, [Shard(0)]) for p in params]
-    for shard, p in zip(shards, params, strict=True):
-        shard.grad = DTensor.from_local(p.grad, mesh, [Shard(0)])
-    return shards
+    model = fully_shard(Weights(params), mesh=init_device_mesh(device, (1,)))
+    model([p.grad for p in params]).backward()
+    return list(model.parameters())
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
 def total_norm(tensors: list) -> float:
@@ -117,11 +116,12 @@ def started_scaler(cls: type, device: str, scale: float) -> torch.amp.GradScaler
     return scaler
 
 
-def our_step(recipe: Recipe, shapes: Shapes, device: str) -> Call:
-    params = random_params(shapes, device, recipe.dtype)
-    groups = [{"params": [p]} for p in params] if recipe.group_each else params
+def our_step(recipe: Recipe, model: TensorSet, device: str) -> Call:
+    params = model.params(device, recipe.dtype)
+    if recipe.sharded:
+        params = under_fsdp2(params, device)
     optimizer = recipe.ours(
-        as_fsdp2_leaves_them(params, device) if recipe.sharded else groups,
+        [{"params": [p]} for p in params] if recipe.group_each else params,
         **recipe.options,
         max_grad_norm=1.0 if recipe.clip else None,
         grad_norm_group="world" if recipe.sharded else None,  # a collective even on one rank
@@ -135,22 +135,23 @@ def our_step(recipe: Recipe, shapes: Shapes, device: str) -> Call:
 
     factor = 1 / LOSS_SCALE if recipe.scaler else 1
     if recipe.clip:
-        factor *= min(1, 1 / (factor * total_norm([p.grad for p in params])))
-    samples = [(p, p.double()) for p in params[1 :: len(params) // 4]]
+        factor *= min(1, 1 / (factor * total_norm([local(p.grad) for p in params])))
+    sampled = params[:: -max(len(params) // 4, 1)]
+    samples = [(local(p), local(p.grad), local(p).to(torch.float64, copy=True)) for p in sampled]
     step = scaled_step if recipe.scaler else optimizer.step
     step()
-    for p, before in samples:
-        update = recipe.formula(before, p.grad.double() * factor, {"step": 1}, recipe.options)
+    for p, grad, before in samples:
+        update = recipe.formula(before, grad.double() * factor, {"step": 1}, recipe.options)
         torch.testing.assert_close(p, (before - recipe.options["lr"] * update).to(p.dtype))
     return step
 
 
-def torch_step(recipe: Recipe, shapes: Shapes, device: str) -> Call:
-    params = random_params(shapes, device, recipe.dtype)
-    has_masters = recipe.dtype != torch.float32
-    masters = random_params(shapes, device) if has_masters else params
+def torch_step(recipe: Recipe, model: TensorSet, device: str) -> Call:
+    params = model.params(device, recipe.dtype)
+    has_masters = recipe.dtype.itemsize == 2
+    masters = model.params(device) if has_masters else params
     if recipe.sharded:
-        masters = as_fsdp2_leaves_them(masters, device)
+        masters = under_fsdp2(masters, device)
     groups = [{"params": [p]} for p in masters] if recipe.group_each else masters
     optimizer = recipe.theirs(groups, **recipe.options)
     # A scale of 1, or unscaling the same gradients again and again would leave only zeros.
@@ -174,10 +175,10 @@ def torch_step(recipe: Recipe, shapes: Shapes, device: str) -> Call:
     return step
 
 
-def flashoptim_step(recipe: Recipe, shapes: Shapes, device: str) -> Call:
+def flashoptim_step(recipe: Recipe, model: TensorSet, device: str) -> Call:
     from flashoptim import FlashAdamW
 
-    params, quantize = random_params(shapes, device, recipe.dtype), recipe.state_dtype == torch.int8
+    params, quantize = model.params(device, recipe.dtype), recipe.state_dtype == torch.int8
     optimizer = FlashAdamW(
         params,
         **recipe.options,
@@ -193,19 +194,19 @@ def flashoptim_step(recipe: Recipe, shapes: Shapes, device: str) -> Call:
     return step
 
 
-def our_l2norm(shapes: Shapes, device: str) -> Call:
-    tensors, flag = random_tensors(shapes, device), torch.zeros(1, dtype=torch.int32, device=device)
+def our_l2norm(model: TensorSet, device: str) -> Call:
+    tensors, flag = model.tensors(device), torch.zeros(1, dtype=torch.int32, device=device)
     call = partial(multi_tensor_applier, amp_C.multi_tensor_l2norm, flag, [tensors], False)
     assert math.isclose(call()[0].item(), total_norm(tensors), rel_tol=1e-5)
     return call
 
 
-def torch_l2norm(shapes: Shapes, device: str) -> Call:
-    return partial(torch.nn.utils.get_total_norm, random_tensors(shapes, device))
+def torch_l2norm(model: TensorSet, device: str) -> Call:
+    return partial(torch.nn.utils.get_total_norm, model.tensors(device))
 
 
-def our_scale(shapes: Shapes, device: str) -> Call:
-    lists = [random_tensors(shapes, device) for _ in range(2)]
+def our_scale(model: TensorSet, device: str) -> Call:
+    lists = [model.tensors(device) for _ in range(2)]
     flag = torch.zeros(1, dtype=torch.int32, device=device)
     call = partial(multi_tensor_applier, amp_C.multi_tensor_scale, flag, lists, 0.5)
     call()
@@ -213,15 +214,15 @@ def our_scale(shapes: Shapes, device: str) -> Call:
     return call
 
 
-def torch_scale(shapes: Shapes, device: str) -> Call:
+def torch_scale(model: TensorSet, device: str) -> Call:
     flag, one = torch.zeros(1, device=device), torch.ones(1, device=device)
     return partial(
-        torch._amp_foreach_non_finite_check_and_unscale_, random_tensors(shapes, device), flag, one
+        torch._amp_foreach_non_finite_check_and_unscale_, model.tensors(device), flag, one
     )
 
 
-def clip(function: Callable, shapes: Shapes, device: str) -> Call:
-    params = random_params(shapes, device)
+def clip(function: Callable, model: TensorSet, device: str) -> Call:
+    params = model.params(device)
     function(params, 1.0)
     assert math.isclose(total_norm([p.grad for p in params]), 1, rel_tol=1e-2)
     # A limit that keeps falling, so that every call has to scale.
@@ -246,47 +247,62 @@ def gpu_limit(host_allowance: float, result: Result, share: float = 0.95) -> flo
     return max(result.floor / share + 15, host_allowance)
 
 
-def cases(device: str) -> Iterator[Case]:
-    def case(name: str, model: str, size: int, allowance: float | None, ours, theirs) -> Case:
-        shapes, name = MODELS[model], f"{name} {model}"
-        contenders = {"apex": ours, "torch": theirs}
-        limit = None
-        if device == "cuda" and allowance:
-            limit = partial(gpu_limit, allowance)
-        elif device == "cpu" and name in CPU_TARGETS:
-            limit = partial(Result.peer_limit, speedup=CPU_TARGETS[name])
-        return Case(
-            name,
-            {who: partial(set_up, shapes, device) for who, set_up in contenders.items() if set_up},
-            size * sum(map(math.prod, shapes)),
-            limit=limit,
-        )
+def case(name: str, model: TensorSet, device: str, size: float, limit: Limit, **set_ups) -> Case:
+    contenders = {who: partial(set_up, model, device) for who, set_up in set_ups.items() if set_up}
+    return Case(name, contenders, size * model.elements, limit=limit)
 
-    def step_case(name: str, model: str, recipe: Recipe, allowance: float | None) -> Case:
-        theirs = recipe.theirs and partial(torch_step, recipe)
-        result = case(
-            name, model, recipe.bytes_per_element, allowance, partial(our_step, recipe), theirs
-        )
-        if recipe.state_dtype and device == "cuda" and importlib.util.find_spec("flashoptim"):
-            result.contenders["flashoptim"] = partial(
-                flashoptim_step, recipe, MODELS[model], device
-            )
-        if recipe.state_dtype == torch.int8 and device == "cuda":
-            result.limit = partial(gpu_limit, allowance, share=0.88)
-        return result
 
-    models = [model for model in MODELS if device == "cuda" or model != "llama"]
-    for name, recipe in RECIPES.items():
-        for model in models:
-            yield step_case(name, model, recipe, 40 + 0.35 * len(MODELS[model]))
-    yield step_case(
-        "adamw, a group per tensor", "resnet", Recipe(28, *_adamw, group_each=True), None
+def step_case(name: str, model: TensorSet, device: str, recipe: Recipe, limit: Limit) -> Case:
+    has_flash = recipe.state_dtype and device == "cuda" and importlib.util.find_spec("flashoptim")
+    return case(
+        *(name, model, device, recipe.bytes_per_element, limit),
+        apex=partial(our_step, recipe),
+        torch=recipe.theirs and partial(torch_step, recipe),
+        flashoptim=has_flash and partial(flashoptim_step, recipe),
     )
-    for model in models:
-        recipe = Recipe(32, *_adamw, clip=True, sharded=True)
-        yield step_case("dtensor clip+adamw", model, recipe, 2 * (40 + 0.35 * len(MODELS[model])))
-    for name, (size, lists, ours, theirs) in LIST_OPERATIONS.items():
-        for model in models:
-            yield case(
-                name, model, size, lists and 20 + 0.05 * lists * len(MODELS[model]), ours, theirs
-            )
+
+
+def targets(device: str, label: str, model: TensorSet) -> Iterator[Case]:
+    def limit(name: str, allowance: float, share: float = 0.95) -> Limit:
+        if device == "cuda":
+            return partial(gpu_limit, allowance, share=share)
+        return partial(Result.peer_limit, speedup=CPU_TARGETS.get(name, 1))
+
+    allowance = 40 + 0.35 * len(model)
+    recipes = {**RECIPES, "dtensor clip+adamw": Recipe(32, *_adamw, clip=True, sharded=True)}
+    for kind, recipe in recipes.items():
+        name, share = f"{kind} {label}", 0.88 if recipe.state_dtype == torch.int8 else 0.95
+        yield step_case(
+            name, model, device, recipe, limit(name, allowance * (1 + recipe.sharded), share)
+        )
+    for kind, (size, lists, ours, theirs) in LIST_OPERATIONS.items():
+        name = f"{kind} {label}"
+        bound = limit(name, 20 + 0.05 * lists * len(model)) if lists else level_with_peers
+        yield case(name, model, device, size, bound, apex=ours, torch=theirs)
+
+
+def corners(device: str, label: str, model: TensorSet) -> Iterator[Case]:
+    recipes = {
+        **RECIPES,
+        "fp16 clip+adamw": replace(
+            RECIPES["bf16 clip+adamw"], bytes_per_element=32, dtype=torch.half
+        ),
+        "fp64 adamw": Recipe(56, *_adamw, dtype=torch.float64),
+        "adamw, a group per tensor": Recipe(28, *_adamw, group_each=True),
+    }
+    for kind, recipe in recipes.items():
+        yield step_case(f"sweep sets {kind} {label}", model, device, recipe, level_with_peers)
+    for kind, (size, _, ours, theirs) in LIST_OPERATIONS.items():
+        name = f"sweep sets {kind} {label}"
+        yield case(name, model, device, size, level_with_peers, apex=ours, torch=theirs)
+
+
+def cases(device: str) -> Iterator[Case]:
+    for label, model in MODELS.items():
+        if device == "cuda" or label != "llama":
+            yield from targets(device, label, model)
+    recipe = Recipe(28, *_adamw, group_each=True)
+    name = "adamw, a group per tensor resnet"
+    yield step_case(name, MODELS["resnet"], device, recipe, level_with_peers)
+    for label, model in CORNERS.items():
+        yield from corners(device, label, model)
