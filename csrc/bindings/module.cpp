@@ -23,10 +23,9 @@ void bind_norm_layouts(py::module_& module) {
                                 int multiprocessors, int shared_bytes, bool has_clusters) {
     const norm::Workload work{rows, width, bytes};
     const norm::Gpu gpu{multiprocessors, shared_bytes, has_clusters};
-    const int packs = norm::backward_packs(bytes, norm::is_narrow(work));
     const int staged_bytes = (2 * norm::kStages + (residual ? 1 : 0)) * bytes;
     return std::pair(forward_layout(work, residual, gpu),
-                     backward_layout(work, packs, staged_bytes, gpu));
+                     backward_layout(work, bytes == 8 ? 2 : 3, staged_bytes, gpu));
   });
 }
 

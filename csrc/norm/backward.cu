@@ -37,14 +37,21 @@ __device__ void write_row(const F& fragment, const Matrix& matrix, int64_t offse
       [&](int p) { fragment.write(first, p, pack<S, F::kLanes>(&values[p * F::kLanes])); });
 }
 
-enum class Form { kNarrow, kRegular, kRagged, kFromOutput };
+enum class Form { kRegular, kRagged, kFromOutput };
+
+// The rarer forms have fewer kernels, to keep the build short.
+constexpr int most_shares(Form form, int element_bytes) {
+  return form == Form::kFromOutput || element_bytes == 8 ? 2 : 3;
+}
+
+constexpr int register_limit(int shares) { return 65536 / backward_threads(shares) / 8 * 8; }
 
 // X is how the normalised input and its gradients are stored, and Y the output and its gradient.
-template <class X, class Y, Form kForm, bool kSliced>
-__global__ void __launch_bounds__(kMaxBlockThreads, 1)
+template <class X, class Y, Form kForm, int kShares, bool kSliced>
+__global__ void __maxnreg__(register_limit(kShares))
     backward_kernel(const __grid_constant__ Arguments<Backward> arguments) {
   constexpr bool kFromOutput = kForm == Form::kFromOutput;
-  using F = Fragment<X, backward_packs(sizeof(X), kForm == Form::kNarrow), kForm >= Form::kRagged>;
+  using F = Fragment<X, kShares * packs_per_share(sizeof(X)), kForm != Form::kRegular>;
   using T = typename F::T;
   using Values = T[F::kSize];
   const Backward& problem = arguments.problem;
@@ -157,14 +164,14 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1)
   }
 }
 
-template <class X, class Y, bool kSliced>
-Kernel<Backward> choose_kernel(Form form) {
-  switch (form) {
-    case Form::kNarrow: return backward_kernel<X, Y, Form::kNarrow, false>;
-    case Form::kRegular: return backward_kernel<X, Y, Form::kRegular, kSliced>;
-    case Form::kRagged: return backward_kernel<X, Y, Form::kRagged, kSliced>;
-    default: return backward_kernel<X, Y, Form::kFromOutput, kSliced>;
-  }
+template <class X, class Y, Form kForm>
+Kernel<Backward> choose_kernel(const Layout& layout) {
+  constexpr int kMost = most_shares(kForm, sizeof(X));
+  const bool sliced = layout.slices > 1;
+  if (layout.packs == 2 * packs_per_share(sizeof(X)))
+    return sliced ? backward_kernel<X, Y, kForm, 2, true> : backward_kernel<X, Y, kForm, 2, false>;
+  return sliced ? backward_kernel<X, Y, kForm, kMost, true>
+                : backward_kernel<X, Y, kForm, kMost, false>;
 }
 
 template <class X, class Y>
@@ -173,17 +180,16 @@ void run_typed(const Cuda& cuda, const Backward& problem) {
   const Workload work{problem.rows, problem.width, sizeof(X)};
   const Form form = problem.from_output                          ? Form::kFromOutput
                     : is_ragged(problem, kPackBytes / sizeof(X)) ? Form::kRagged
-                    : is_narrow(work)                            ? Form::kNarrow
                                                                  : Form::kRegular;
   const int staged_bytes = kStages * (size_of(problem.saved.dtype) + size_of(problem.dy.dtype)) +
                            size_of(problem.dsum.dtype);
   const Gpu gpu = current_gpu();
-  const Layout chosen =
-      backward_layout(work, backward_packs(sizeof(X), form == Form::kNarrow), staged_bytes, gpu);
-  Launcher launcher(
-      cuda, gpu,
-      chosen.slices > 1 ? choose_kernel<X, Y, true>(form) : choose_kernel<X, Y, false>(form),
-      chosen);
+  const Layout chosen = backward_layout(work, most_shares(form, sizeof(X)), staged_bytes, gpu);
+  Launcher launcher(cuda, gpu,
+                    form == Form::kRegular  ? choose_kernel<X, Y, Form::kRegular>(chosen)
+                    : form == Form::kRagged ? choose_kernel<X, Y, Form::kRagged>(chosen)
+                                            : choose_kernel<X, Y, Form::kFromOutput>(chosen),
+                    chosen);
   Layout& layout = launcher.layout;
   if (layout.clustered) {
     const int limit = launcher.resident_clusters();

@@ -45,6 +45,35 @@ int teams_that_fill(int block_threads, const Layout& layout, const Workload& wor
   return static_cast<int>(std::clamp<int64_t>(block_threads / layout.team_threads, 1, spread));
 }
 
+struct Candidate {
+  Layout layout;
+  int resident_rows;
+};
+
+Candidate backward_candidate(const Workload& work, int shares, int staged_bytes, const Gpu& gpu) {
+  const int packs = shares * packs_per_share(work.element_bytes);
+  // At the end the stages hold two sums per element, which kStages of two inputs have room for.
+  const int bytes_per_thread = packs * lanes(work) * staged_bytes;
+  const int affordable =
+      (gpu.shared_bytes - 2 * kStaticSharedBytes) / bytes_per_thread / kWarp * kWarp;
+  const int resident_threads = std::min(backward_threads(shares), affordable);
+  const int half = resident_threads / kWarp / 2 * kWarp;
+  Layout layout = form_team(work, gpu, packs, resident_threads);
+  if (shift_period(work) > 1) {
+    // Ragged rows need their teams in multiples, so more of them fill the GPU better (70% against
+    // 54% at width 20001).
+    const Layout finer = form_team(work, gpu, packs, half);
+    if (finer.clustered) layout = finer;
+  }
+  // Two blocks that do not wait for each other's barriers beat one (76% against 70% at width 1001).
+  if (layout.slices == 1) layout.teams_per_block = teams_that_fill(half, layout, work, gpu);
+  const int threads = layout.team_threads * layout.teams_per_block;
+  const int room = gpu.multiprocessors * (resident_threads / threads) / layout.slices;
+  layout.row_blocks = resident_row_blocks(work, layout.teams_per_block, room);
+  layout.shared_bytes = threads * bytes_per_thread;
+  return {layout, room * layout.teams_per_block};
+}
+
 }  // namespace
 
 Layout forward_layout(const Workload& work, bool has_residual, const Gpu& gpu) {
@@ -69,35 +98,18 @@ Layout forward_layout(const Workload& work, bool has_residual, const Gpu& gpu) {
   return layout;
 }
 
-bool is_narrow(const Workload& work) {
-  return packs_per_row(work) <= int64_t{4} * backward_packs(work.element_bytes, false);
-}
-
 int resident_row_blocks(const Workload& work, int teams_per_block, int64_t limit) {
   const int multiple = shift_period(work) / std::gcd(shift_period(work), teams_per_block);
   const int64_t allowed = std::max<int64_t>(limit / multiple, 1) * multiple;
   return static_cast<int>(std::min(allowed, ceil_div(work.rows, teams_per_block)));
 }
 
-Layout backward_layout(const Workload& work, int packs, int staged_bytes, const Gpu& gpu) {
-  // At the end the stages hold two sums per element, which kStages of two inputs have room for.
-  const int bytes_per_thread = packs * lanes(work) * staged_bytes;
-  const int affordable =
-      (gpu.shared_bytes - 2 * kStaticSharedBytes) / bytes_per_thread / kWarp * kWarp;
-  // A multiprocessor has registers for kMaxBlockThreads of this kernel's threads.
-  const int resident_threads = std::min(kMaxBlockThreads, affordable);
-  Layout layout = form_team(work, gpu, packs, resident_threads);
-  // Two blocks that do not wait for each other's barriers beat one (76% against 70% at width 1001).
-  if (layout.slices == 1) {
-    layout.teams_per_block =
-        teams_that_fill(resident_threads / kWarp / 2 * kWarp, layout, work, gpu);
-  }
-  const int threads = layout.team_threads * layout.teams_per_block;
-  const int resident_blocks = gpu.multiprocessors * (resident_threads / threads);
-  layout.row_blocks =
-      resident_row_blocks(work, layout.teams_per_block, resident_blocks / layout.slices);
-  layout.shared_bytes = threads * bytes_per_thread;
-  return layout;
+Layout backward_layout(const Workload& work, int most_shares, int staged_bytes, const Gpu& gpu) {
+  const Candidate two = backward_candidate(work, 2, staged_bytes, gpu);
+  if (most_shares == 2) return two.layout;
+  // Three shares spend fewer instructions on a row (95% against 75% at width 8200).
+  const Candidate three = backward_candidate(work, 3, staged_bytes, gpu);
+  return (two.resident_rows > three.resident_rows ? two : three).layout;
 }
 
 }  // namespace apex::norm

@@ -14,10 +14,10 @@ inline constexpr int kMaxClusterSize = 16;
 inline constexpr int kStages = 2;                // rows that a backward team has in flight
 inline constexpr int kStaticSharedBytes = 2048;  // for the teams' sums and the driver
 
-// At five registers an element, there is room for 16 in fp32.
-constexpr int backward_packs(int element_bytes, bool narrow) {
-  return (element_bytes == 2 ? 2 : 4) / (narrow ? 2 : 1);
-}
+// A backward thread holds two or three shares of a row. A share is 8 values in fp32, at five
+// registers each, so the more it holds, the fewer threads a multiprocessor has room for.
+constexpr int packs_per_share(int element_bytes) { return element_bytes == 2 ? 1 : 2; }
+constexpr int backward_threads(int shares) { return shares == 2 ? 512 : 384; }
 
 struct Workload {
   int64_t rows;
@@ -43,11 +43,8 @@ struct Layout {
 
 Layout forward_layout(const Workload& work, bool has_residual, const Gpu& gpu);
 
-// Whether a team of the usual backward threads would cover less than a cache line per access.
-bool is_narrow(const Workload& work);
-
 // `staged_bytes` is the shared memory that an element needs, over all inputs and stages.
-Layout backward_layout(const Workload& work, int packs, int staged_bytes, const Gpu& gpu);
+Layout backward_layout(const Workload& work, int most_shares, int staged_bytes, const Gpu& gpu);
 
 // The most row blocks up to `limit` with which all of a team's rows start alike within a pack.
 int resident_row_blocks(const Workload& work, int teams_per_block, int64_t limit);

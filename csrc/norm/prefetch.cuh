@@ -1,30 +1,11 @@
 // Keeps a thread's next few rows in flight without spending registers on them.
 #pragma once
 
+#include "core/async_copy.cuh"
 #include "core/launch.cuh"
 #include "norm/fragment.cuh"
 
 namespace apex::norm {
-
-template <int kBytes>
-__device__ __forceinline__ void copy_async(void* shared, const void* global) {
-  const auto target = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
-  if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(global) : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(target), "l"(global) : "memory");
-  }
-}
-
-__device__ __forceinline__ void commit_copies() {
-  asm volatile("cp.async.commit_group;" ::: "memory");
-}
-
-// Waits until at most kPending committed groups are unfinished.
-template <int kPending>
-__device__ __forceinline__ void await_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
 
 template <class T>
 __device__ __forceinline__ T* dynamic_shared() {
@@ -49,9 +30,9 @@ class Stream {
       : fragment_(fragment),
         matrix_(matrix),
         next_(fragment.template address<S>(matrix, fragment.first_row)),
-        slot_(shared_offset + thread_in_block() / kWarpSize * kStages * kStageBytes +
+        slot_(shared_offset + thread_in_block() / kWarpSize * kWarpBytes +
               thread_in_block() % kWarpSize * kSlotBytes) {
-    shared_offset += block_threads() / kWarpSize * kStages * kStageBytes;
+    shared_offset += block_threads() / kWarpSize * kWarpBytes;
   }
 
   // Starts to copy the next row, if it `exists`, over the oldest, and turns to the one after that.
@@ -61,7 +42,7 @@ class Stream {
       if (exists && fragment_.holds(p)) copy_async<kSlotBytes>(slot(p), next_ + F::pack_offset(p));
     }
     next_ -= row_step * matrix_.stride;
-    slot_ ^= (kStages - 1) * kStageBytes;
+    slot_ ^= (kStages - 1) * kRunBytes;
   }
 
   // Brings the next row as far as the L2 cache.
@@ -81,10 +62,12 @@ class Stream {
  private:
   static_assert(kStages <= 2);
   static constexpr int kSlotBytes = F::kLanes * sizeof(S);
-  static constexpr int kStageBytes = F::kPacks * kWarpSize * kSlotBytes;  // per warp
+  // A warp's slots are [packs][stages][lanes], so that one bit of an offset tells the stage.
+  static constexpr int kRunBytes = kWarpSize * kSlotBytes;
+  static constexpr int kWarpBytes = F::kPacks * kStages * kRunBytes;
 
   __device__ S* slot(int p) const {
-    return reinterpret_cast<S*>(dynamic_shared<char>() + slot_ + p * kWarpSize * kSlotBytes);
+    return reinterpret_cast<S*>(dynamic_shared<char>() + slot_ + p * kStages * kRunBytes);
   }
 
   const F& fragment_;
