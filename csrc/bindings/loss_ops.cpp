@@ -126,7 +126,8 @@ std::tuple<Tensor, Tensor> cross_entropy(const Tensor& input, const Tensor& targ
     const bool reduced = reduction != Reduction::None;
     const loss::CrossEntropyForward problem{
         cross_entropy_problem(executor, input, target, log_sum_exp, ignore_index, smoothing),
-        reduced ? executor.allocate<double>(target.numel()) : result.mutable_data_ptr(),
+        reduced ? executor.allocate<std::byte>(target.numel() * result.element_size())
+                : result.mutable_data_ptr(),
         reduced ? result.mutable_data_ptr() : nullptr, reduction == Reduction::Mean};
     executor.run([&](const auto& backend) { loss::run(backend, problem); });
   }

@@ -72,25 +72,28 @@ struct ShortGradientArguments {
   reduce::RowBlocks blocks;
 };
 
-// A thread turns a staged row into its gradient. The logits must be aligned as the result is.
-template <class S, class T = MathOf<S>>
+// Turns the staged rows into their gradients. The logits must be aligned as the result is.
+template <class S, bool kTeams, class T = MathOf<S>>
 __global__ void __launch_bounds__(reduce::kBlockThreads)
     short_gradient_kernel(const __grid_constant__ ShortGradientArguments arguments) {
   constexpr int kLanes = reduce::Slice<S>::kLanes;
-  const auto& [problem, blocks] = arguments;
+  const CrossEntropyBackward& problem = arguments.problem;
+  const reduce::RowBlocks& blocks = arguments.blocks;
   const int length = blocks.rows.length;
   await_prior_kernels();
-  S* const staged = blocks.stage<S>();
-  for (int i = threadIdx.x; i < blocks.count(); i += reduce::kBlockThreads) {
-    const int64_t row = blocks.first_row() + i;
-    const bool ignored = problem.ignores(row);
-    const int label = problem.labels[row];
-    const RowGradient<T> gradient(problem, row);
-    S* const values = staged + i * length;
-#pragma unroll 4
-    for (int j = 0; j < length; ++j)
-      values[j] = narrow<S>(ignored ? 0 : gradient(widen(values[j]), j == label));
-  }
+  struct Known {
+    int64_t label;
+    RowGradient<T> gradient;
+  };
+  const S* staged = blocks.visit<S, kTeams>(
+      [&](int64_t row) { return Known{problem.labels[row], {problem, row}}; },
+      [&](int64_t, const reduce::SharedRun<S>& run, const Known& known) {
+        const bool ignored = known.label == problem.ignore_index;
+        const int label = known.label - run.first;
+        run.each([&](S& value, int i) {
+          value = narrow<S>(ignored ? 0 : known.gradient(widen(value), i == label));
+        });
+      });
   __syncthreads();
 
   S* const out = static_cast<S*>(problem.dlogits) + blocks.first_row() * length;
@@ -118,11 +121,18 @@ void run(const Cuda& cuda, const CrossEntropyBackward& problem) {
   const reduce::Rows written{problem.dlogits, logits.dtype, logits.count, logits.length,
                              logits.length};
   reduce::Split split = reduce::Split::fitting(written);
+  // A team's stores should cover much of a cache line (89% of the bandwidth against 31% at 64
+  // classes).
+  const int row_shift = reduce::ceil_log2(split.packs(written));
+  split.team_shift = std::max(split.team_shift, std::min(row_shift, row_shift / 2 + 1));
   split.cut(written, split.packs(written));
   dispatch_number(logits.dtype, [&]<class S>(Type<S>) {
     if (reduce::are_short(logits) && reinterpret_cast<uintptr_t>(logits.data) % kPackBytes == 0) {
-      const reduce::RowBlocks blocks(logits);
-      return launch(cuda, short_gradient_kernel<S>, blocks.grid(), {problem, blocks});
+      const reduce::RowBlocks blocks(logits, reduce::kWarpShift);
+      return launch(
+          cuda,
+          blocks.team_shift > 0 ? short_gradient_kernel<S, true> : short_gradient_kernel<S, false>,
+          blocks.grid(), {problem, blocks});
     }
     launch(cuda, gradient_kernel<S>, split.grid(logits.count), {problem, split});
   });

@@ -2,15 +2,10 @@
 // them in a fixed order, so reruns are bitwise equal.
 #pragma once
 
-#include <cub/block/block_reduce.cuh>
-#include <cub/warp/warp_reduce.cuh>
-
 #include "reduce/short_rows.cuh"
 #include "reduce/split.cuh"
 
 namespace apex::reduce {
-
-inline constexpr int kWarpShift = 5;
 
 template <class S>
 struct PackRun {
@@ -46,22 +41,6 @@ struct PackRun {
   int64_t first;
   uint32_t lanes;
 };
-
-// For teams of up to a warp, and of a block. The result is valid in the team's first thread.
-template <int kShift = kWarpShift, class Op, class State>
-__device__ __forceinline__ State reduce_team(const Op& op, const State& state, int team_shift) {
-  if constexpr (kShift > 0) {
-    if (team_shift != kShift) return reduce_team<kShift - 1>(op, state, team_shift);
-    using WarpReduce = cub::WarpReduce<State, 1 << kShift>;
-    typename WarpReduce::TempStorage unused;  // a power-of-two team only shuffles
-    return WarpReduce(unused).Reduce(state, op);
-  } else {
-    if (team_shift == 0) return state;
-    using BlockReduce = cub::BlockReduce<State, kBlockThreads>;
-    __shared__ typename BlockReduce::TempStorage storage;
-    return BlockReduce(storage).Reduce(state, op);
-  }
-}
 
 // Where each slice's state goes: straight to the op, if it is the row's only one.
 template <class Op>
@@ -156,9 +135,13 @@ inline constexpr int64_t kWantedBlocks = 2048;
 
 inline Split reducing_split(const Rows& rows) {
   Split split = Split::fitting(rows);
-  if (split.team_shift > kWarpShift) {
-    // A warp needs no barrier, and pays for its reduction once in several batches.
-    constexpr int64_t kMaxWarpPacks = 4096;
+  // A warp or less needs no barrier, and pays for its reduction once in several batches (91% of the
+  // bandwidth against 87% for argmax over 1000 columns, and 83% against 72% for cross-entropy).
+  constexpr int64_t kMaxWarpPacks = 4096;
+  const int fewer = std::min(split.team_shift, split.team_shift / 2 + 1);
+  if (rows.count << fewer >= kWantedBlocks * kBlockThreads && split.team_shift <= kWarpShift) {
+    split.team_shift = fewer;
+  } else if (split.team_shift > kWarpShift) {
     const bool warps_suffice = rows.count >= kWantedBlocks && split.packs(rows) <= kMaxWarpPacks;
     split.team_shift = warps_suffice ? kWarpShift : kBlockShift;
   }

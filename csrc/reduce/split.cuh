@@ -2,6 +2,8 @@
 #pragma once
 
 #include <algorithm>
+#include <cub/block/block_reduce.cuh>
+#include <cub/warp/warp_reduce.cuh>
 
 #include "core/launch.cuh"
 #include "core/pack.cuh"
@@ -9,6 +11,7 @@
 
 namespace apex::reduce {
 
+inline constexpr int kWarpShift = 5;
 inline constexpr int kBlockShift = 8;
 inline constexpr int kBlockThreads = 1 << kBlockShift;
 inline constexpr int kBatch = 4;  // packs that a thread has in flight
@@ -66,6 +69,28 @@ struct Place {
   int slice;
   int member;
 };
+
+// For teams of up to 1 << kShift lanes. The result is valid in the team's first thread.
+template <int kShift, class Op, class State>
+__device__ __forceinline__ State reduce_lanes(const Op& op, const State& state, int team_shift) {
+  if constexpr (kShift == 0) {
+    return state;
+  } else {
+    if (team_shift != kShift) return reduce_lanes<kShift - 1>(op, state, team_shift);
+    using WarpReduce = cub::WarpReduce<State, 1 << kShift>;
+    typename WarpReduce::TempStorage unused;  // a power-of-two team only shuffles
+    return WarpReduce(unused).Reduce(state, op);
+  }
+}
+
+// The same for teams of up to a warp, and of a block.
+template <class Op, class State>
+__device__ __forceinline__ State reduce_team(const Op& op, const State& state, int team_shift) {
+  if (team_shift <= kWarpShift) return reduce_lanes<kWarpShift>(op, state, team_shift);
+  using BlockReduce = cub::BlockReduce<State, kBlockThreads>;
+  __shared__ typename BlockReduce::TempStorage storage;
+  return BlockReduce(storage).Reduce(state, op);
+}
 
 // The packs of one slice. Those at the row's two ends also hold elements that are not the row's.
 template <class S>
