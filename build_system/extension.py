@@ -20,6 +20,8 @@ DEFAULT_ARCHITECTURES = "8.0;9.0+PTX"
 # a result.
 CXX_FLAGS = ["-std=c++20", "-O3", "-g0", "-fvisibility=hidden", "-fopenmp"]
 CXX_FLAGS += ["-fno-math-errno", "-fno-trapping-math"]
+# A walk over thousands of tensors is mostly calls to small functions of Python and torch.
+CXX_FLAGS += ["-fno-plt", "-fvisibility-inlines-hidden"]
 # Our CUB gets a namespace of its own, so that it cannot clash with the copy inside torch.
 NVCC_FLAGS = ["-std=c++20", "-O3", "-DCUB_WRAPPED_NAMESPACE=apex_cub", "--threads=0"]
 NVCC_FLAGS += ["-Xcompiler=-fvisibility=hidden", "-Xfatbin=-compress-all"]

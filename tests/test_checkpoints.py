@@ -150,6 +150,7 @@ def test_continues_a_torch_checkpoint(device, theirs, options, ours, mode):
             "decoupled_weight_decay=False.*adam_w_mode=True",
         ),
         (torch.optim.AdamW, DECAY, "FusedAdam", dict(adam_w_mode=False), "adam_w_mode=False"),
+        (torch.optim.Adam, DECAY, "FusedAdamW", {}, "always has decoupled_weight_decay=True"),
         (torch.optim.AdamW, dict(amsgrad=True), "FusedAdam", {}, "amsgrad"),
         (torch.optim.SGD, dict(maximize=True), "FusedSGD", dict(lr=1), "maximize"),
         (

@@ -71,6 +71,12 @@ def test_a_step_is_the_exact_one_but_for_rounding_the_moments(device, kind, stat
     check_against_exact_moments(kind, state_dtype, random_params(device, SHAPES, dtype))
 
 
+@each_use
+def test_more_tensors_than_one_launch_holds(device, kind, state_dtype):
+    shapes = [(2100,), *[(40,)] * 9] * 50
+    check_against_exact_moments(kind, state_dtype, random_params(device, shapes, torch.bfloat16))
+
+
 @each_format
 def test_the_second_moment_decays_at_its_rate(device, state_dtype):
     p = torch.zeros(20_000, device=device)

@@ -85,6 +85,22 @@ def test_exp_over_its_whole_range(device):
     assert_close(result, x.double().exp(), roundings=4, scale=2**-126)
 
 
+def test_exp_over_the_range_of_fp64(device):
+    x = torch.linspace(-750, 709.7, 99_999, dtype=torch.float64)
+    x = torch.cat([x, torch.tensor([-math.inf, math.nan, 1e30])])
+    result = x.to(device, copy=True)
+    foreach.exp_([result])
+    assert_close(result, x.exp(), roundings=6, scale=2**-1022)  # two are the reference's own
+
+
+def test_a_remainder_is_exact_at_any_ratio(device):
+    x, y = torch.rand(2, 99_999) * 2.0 ** torch.randint(-30, 30, (2, 99_999))
+    x[::3] = y[::3] * torch.randint(2**25, (33_333,))  # just over or under a multiple
+    result = x.to(device, copy=True)
+    foreach.remainder_([result], [y.to(device)])
+    assert result.tolist() == list(map(math.fmod, x.tolist(), y.tolist()))
+
+
 def test_a_remainder_has_the_sign_of_the_divisor(device):
     x = torch.tensor([7.0, -7, 7, -7, 6, 1, 2**30], device=device)
     foreach.remainder_([x], [torch.tensor([3.0, 3, -3, -3, -3, 0, 3], device=device)])

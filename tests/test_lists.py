@@ -185,6 +185,16 @@ def test_adam_and_adagrad(device, dtype):
             assert_close(p, rig.twin(p))
 
 
+@each_dtype(dtypes=HALVES)
+def test_adam_with_16_bit_moments(device, dtype):
+    lists = [[torch.rand(3000, device=device).add(1).to(dtype)] for _ in range(4)]
+    wide = [[exact(x)] for (x,) in lists]
+    for tensors, where in ((lists, device), (wide, "cpu")):
+        apply(amp_C.multi_tensor_adam, new_flag(where), tensors, 0.1, 0.9, 0.99, 1e-8, 3, 1, 1, 0.1)
+    for (actual,), (expected,) in zip(lists, wide, strict=True):
+        assert_close(actual, expected)
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -235,7 +245,7 @@ def with_grads(grads):
 def check_clipping(grads, max_norm, norm_type):
     twins = with_grads([exact(grad) for grad in grads])
     expected = torch.nn.utils.clip_grad_norm_(twins, max_norm, norm_type)
-    total = clip_grad_norm_(iter(with_grads(grads)), max_norm, norm_type)
+    total = clip_grad_norm_(iter(with_grads(grads)), max_norm, norm_type, foreach=True)
     assert total.dtype == torch.promote_types(grads[0].dtype, torch.float32)
     assert_close(total, expected, operations=64)
     for grad, twin in zip(grads, twins, strict=True):

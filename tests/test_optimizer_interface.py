@@ -75,6 +75,11 @@ def test_bad_options_are_named(kind, options, error):
         build(kind, random_params("cpu"), **options)
 
 
+def test_a_group_cannot_have_a_limit_of_its_own():
+    with pytest.raises(ValueError, match="max_grad_norm spans all groups"):
+        build("Adam", [{"params": random_params("cpu"), "max_grad_norm": 1.0}])
+
+
 @each_kind
 @pytest.mark.parametrize("fault", ["sparse", "ComplexFloat"])
 def test_a_bad_tensor_is_named_before_anything_changes(device, kind, fault):

@@ -12,10 +12,9 @@ _IGNORED = -100
 _UNREDUCED = 0
 
 
-@torch.no_grad()
 def forward(logits: Tensor, labels: Tensor, smoothing: float, half_to_float: bool) -> list[Tensor]:
     """Returns each row's loss and log-sum-exp, in at least fp32 whatever `half_to_float` says."""
-    losses, log_sum_exp = _C.cross_entropy(logits, labels, _IGNORED, _UNREDUCED, smoothing)
+    losses, log_sum_exp = _C.cross_entropy(logits.detach(), labels, _IGNORED, _UNREDUCED, smoothing)
     return [losses, log_sum_exp.to(losses.dtype)]
 
 

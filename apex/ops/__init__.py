@@ -1,4 +1,4 @@
-"""Reductions, losses and list arithmetic, with the signatures of torch's. See docs/ops.md."""
+"""Reductions, losses and list arithmetic, with the results of torch's. See docs/ops.md."""
 
 from apex.ops import foreach
 from apex.ops._functions import argmax, argmin, cross_entropy, dot, smooth_l1_loss

@@ -64,8 +64,9 @@ class FusedOptimizer(Optimizer):
         self.grad_norm_group = checked_group(grad_norm_group)
         self.master_weights = master_weights
         self.capturable = capturable
+        if "max_grad_norm" not in defaults:  # where LAMB keeps it
+            self.max_grad_norm = max_grad_norm
         super().__init__(params, defaults)
-        self.max_grad_norm = max_grad_norm
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -105,6 +106,10 @@ class FusedOptimizer(Optimizer):
     def _check_group(self, group: Group) -> None:
         _check_options(group)
         self._check_state_dtype(group)
+        # NVIDIA's LAMB has the key in every group, and ignores it there.
+        is_stray = "max_grad_norm" not in self.defaults and group.get("max_grad_norm") is not None
+        if is_stray and group["max_grad_norm"] != self.max_grad_norm:
+            raise ValueError("max_grad_norm spans all groups: give it to the optimizer")
 
     def _check_state_dtype(self, group: Group) -> None:
         """Also called from C++, since a group's options can change between steps."""

@@ -80,7 +80,7 @@ def _check_formula(optimizer: FusedOptimizer, group: Group) -> None:
 
     if "foreach" in group and not group.keys() & _TORCH_SIGNATURES:
         raise ValueError(
-            "of torch.optim's checkpoints, only Adam's, AdamW's, Adagrad's and SGD's load"
+            "of torch.optim's checkpoints, only Adam's, AdamW's, Adagrad's, SGD's and Muon's load"
         )
 
     modes = dict(group)
@@ -91,9 +91,11 @@ def _check_formula(optimizer: FusedOptimizer, group: Group) -> None:
     for key, option in optimizer._modes.items():
         ours = bool(getattr(optimizer, option))
         if modes.get(key, ours) != ours:
+            is_fixed = option not in vars(optimizer)
+            setting = f"always has {key}" if is_fixed else f"has {option}"
             raise ValueError(
                 f"the checkpoint was trained with {key}={modes[key]}, "
-                f"but this {name} has {option}={ours}"
+                f"but this {name} {setting}={ours}"
             )
 
 

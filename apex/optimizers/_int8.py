@@ -17,7 +17,7 @@ def encode(state: dict[str, Any], keys: Sequence[str], param: Tensor) -> None:
     # A DTensor's blocks lie within its shard, so their scales are this rank's alone.
     shard = getattr(param, "_local_tensor", param)
     blocks = -(-shard.numel() // _C.BLOCK_SIZE)
-    scales = torch.empty(2, blocks, dtype=torch.bfloat16, device=shard.device)
+    scales = torch.empty(blocks, 2, dtype=torch.bfloat16, device=shard.device)
     _C.recode_moments(numbers, codes, scales, True)
     state.update({k: code for k, code in zip(keys, codes, strict=True) if code is not None})
     state[SCALES] = scales

@@ -72,9 +72,10 @@ class FusedSGD(FusedOptimizer):
         if group["nesterov"] and (group["momentum"] <= 0 or group["dampening"] != 0):
             raise ValueError("nesterov needs a positive momentum and no dampening")
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _fused_step(self, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
         if self.most_recent_scale != 1:
             scale = torch.tensor(self.most_recent_scale, dtype=torch.float64)
             grad_scale = scale if grad_scale is None else grad_scale * scale
-            self.most_recent_scale = 1.0
         super()._fused_step(grad_scale, found_inf)
+        self.most_recent_scale = 1.0

@@ -2,7 +2,11 @@
 // Each takes a chunk size first, and ignores it: the traversals choose their own.
 #include "bindings/module.h"
 #include "bindings/tensor_lists.h"
-#include "multi_tensor/instances.h"
+#include "optim/adagrad.h"
+#include "optim/lamb.h"
+#include "optim/loss_scale.h"
+#include "optim/novograd.h"
+#include "optim/sgd.h"
 
 namespace apex::bindings {
 namespace {
@@ -77,8 +81,9 @@ optim::Batch<R> make_batch(TensorLists& lists,
                            handle lr, const Scalar& count, const typename R::Options& options) {
   optim::Batch<R> batch;
   batch.groups.push_back({as_scalar(lists, lr, "lr"), count, options});
+  batch.rows = lists.rows(sources, ~1U);
   batch.reserve(lists.length());
-  for (const auto& row : lists.rows(sources, ~1U)) batch.add(row, nullptr, {});
+  for (int64_t i = 0; i < lists.length(); ++i) batch.add_counters(nullptr);
   return batch;
 }
 
@@ -87,7 +92,7 @@ auto stepper(const optim::Batch<R>& batch, const optim::Gradients& how) {
   return [&batch, how](const auto& backend) {
     optim::Gradients gradients = how;
     optim::measure(backend, batch, gradients, nullptr, DType::kAbsent);
-    update(backend, batch, gradients);
+    optim::Updater<R>(backend, batch).run(backend, gradients);
   };
 }
 

@@ -3,6 +3,7 @@
 #include <ATen/ops/stack.h>
 #include <c10/core/GradMode.h>
 
+#include "bindings/lookahead.h"
 #include "bindings/module.h"
 #include "bindings/shards.h"
 #include "multi_tensor/ops.h"
@@ -15,6 +16,8 @@ struct GradList : Work {
   std::vector<multi_tensor::Row<1>> rows;
   std::vector<const at::Tensor*> tensors;
   std::vector<Spread> spreads;
+
+  [[nodiscard]] bool has_fp64() const { return multi_tensor::has_fp64<1>(rows); }
 };
 
 // The norm of all, or [rows][1] of `each`. ATen does the rare norms that have no kernel of ours.
@@ -37,34 +40,25 @@ at::Tensor norm_of(GradList& grads, double p, at::ScalarType type, bool each) {
   return norms;
 }
 
-at::Tensor total_norm(PerDevice<GradList>& lists, const Exchange& exchange, double p,
-                      c10::Device home) {
-  const bool has_fp64 = std::ranges::any_of(
-      lists, [](const GradList& grads) { return multi_tensor::has_fp64<1>(grads.rows); });
-  const at::ScalarType type = has_fp64 ? at::kDouble : at::kFloat;
-  const bool across_ranks = exchange.is_needed();
-  c10::SmallVector<at::Tensor, 2> norms;
-  for (GradList& grads : lists) {
-    const at::Tensor own = norm_of(grads, p, type, across_ranks);
-    norms.push_back(across_ranks ? exchange.weigh(grads, own, grads.spreads) : own);
-  }
-  return across_ranks ? exchange.total(norms, type, home) : combine_norms(norms, p);
-}
-
 at::Tensor clip_grad_norm(py::handle parameters, py::handle max_norm, double p,
                           bool error_if_nonfinite, py::handle group) {
   const Items params(parameters, "parameters must be a tensor or an iterable of tensors");
-  Shards shards([&] { return py::reinterpret_borrow<py::object>(params.sequence()); });
+  ParamLookahead lookahead;
+  Shards shards([&] {
+    lookahead.forget();
+    return py::reinterpret_borrow<py::object>(params.sequence());
+  });
   PerDevice<GradList> lists;
   for (int64_t i = 0; i < params.size(); ++i) {
+    lookahead.pass(params, i);
     const at::Tensor* param = as_tensor(params[i]);
     TORCH_CHECK_TYPE(param != nullptr, "parameters[", i, "] is not a tensor");
-    if (!param->unsafeGetTensorImpl()->grad().defined()) continue;
+    if (!grad_of(*param).defined()) continue;
     const auto [spread, weight, grad] = shards.add(params[i]);
     if (grad.numel() == 0) continue;
     GradList& grads = lists.on(grad.device());
     try {
-      grads.rows.push_back(grads.row(std::array{&grad}, 1));
+      grads.append(grads.rows, std::array{&grad}, 1);
     } catch (const OperandError& error) {
       TORCH_CHECK(false, "the gradient of parameters[", i, "] ", error.problem);
     }
@@ -74,7 +68,10 @@ at::Tensor clip_grad_norm(py::handle parameters, py::handle max_norm, double p,
   }
 
   const c10::Device home = params.size() > 0 ? as_tensor(params[0])->device() : at::kCPU;
-  at::Tensor total = total_norm(lists, shards.exchange(group, p), p, home);
+  at::Tensor total = shards.exchange(group, p).total(
+      lists, home, [p](GradList& grads, at::ScalarType type, bool each) {
+        return norm_of(grads, p, type, each);
+      });
   TORCH_CHECK(!error_if_nonfinite || std::isfinite(total.item<double>()), "the gradients' ", p,
               "-norm is non-finite, so they cannot be clipped");
 

@@ -3,8 +3,8 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty.h>
 
+#include "bindings/lookahead.h"
 #include "bindings/module.h"
-#include "bindings/warm_up.h"
 #include "bindings/work.h"
 #include "multi_tensor/arithmetic.h"
 
@@ -26,6 +26,9 @@ class Argument {
 
   [[nodiscard]] bool is_list() const { return items_.has_value(); }
   handle operator[](int64_t i) const { return items_ ? (*items_)[i] : object_; }
+  [[gnu::always_inline]] void look_ahead(int64_t i, bool reads_sizes) const {
+    if (items_) bindings::look_ahead(*items_, i, reads_sizes);
+  }
 
   const char* name;
 
@@ -33,6 +36,17 @@ class Argument {
   handle object_;
   std::optional<Items> items_;
 };
+
+// Comparing the two arrays as a whole would call memcmp().
+bool same_sizes(const Tensor& a, const Tensor& b) {
+  return std::ranges::equal(a.sizes(), b.sizes(), [](int64_t x, int64_t y) { return x == y; });
+}
+
+void check_broadcast(int operand, const Tensor& tensor, const Tensor& changed) {
+  if (at::is_expandable_to(tensor.sizes(), changed.sizes())) return;
+  throw OperandError{operand, c10::str("has shape ", tensor.sizes(),
+                                       ", but goes with a tensor of shape ", changed.sizes())};
+}
 
 template <class Op>
 class ListCall {
@@ -44,12 +58,7 @@ class ListCall {
   ListCall(Arguments arguments, int64_t length) : arguments_(std::move(arguments)) {
     AddressSet seen(length);
     for (int64_t i = 0; i < length; ++i) {
-      if (WarmUp::is_due(i, length)) {
-        WarmUp warm_up;
-        for (const Argument& argument : arguments_) warm_up.add_batch(argument, i, length);
-        warm_up.run(false);
-      }
-      std::array<const Tensor*, kOperands> tensors{};
+      Tensors<kOperands> tensors{};
       try {
         if (read_row(i, tensors) && seen.insert(Work::address(*tensors[0], false))) {
           add_row(i, tensors, length);
@@ -96,9 +105,11 @@ class ListCall {
   };
 
   // False if the row is one for ATen. An operand that is a number stays null.
-  bool read_row(int64_t i, std::array<const Tensor*, kOperands>& tensors) const {
+  bool read_row(int64_t i, Tensors<kOperands>& tensors) const {
     bool usual = true;
+#pragma GCC unroll 3
     for (int k = 0; k < kOperands; ++k) {
+      arguments_[k].look_ahead(i, has_pairs_);
       const Tensor* tensor = as_tensor(arguments_[k][i]);
       const bool optional = Op::has(multi_tensor::kOptional, k);
       if (tensor == nullptr) {
@@ -108,13 +119,10 @@ class ListCall {
       usual &= !(grad_mode_ && tensor->requires_grad());
       if (optional && !arguments_[k].is_list() && tensor->dim() == 0) continue;
       tensors[k] = tensor;
-      usual &= Work::takes(*tensor) && tensor->device() == tensors[0]->device();
-      if (k > 0 && tensor->sizes() != tensors[0]->sizes()) {
-        if (!at::is_expandable_to(tensor->sizes(), tensors[0]->sizes())) {
-          throw OperandError{
-              k, c10::str("has shape ", tensor->sizes(), ", but goes with a tensor of shape ",
-                          tensors[0]->sizes())};
-        }
+      usual &= Work::takes(*tensor) &&
+               (k == 0 || inlined::device(*tensor) == inlined::device(*tensors[0]));
+      if (k > 0 && !same_sizes(*tensor, *tensors[0])) [[unlikely]] {
+        check_broadcast(k, *tensor, *tensors[0]);
         usual = false;
       }
     }
@@ -125,10 +133,13 @@ class ListCall {
     return usual && (arguments_.back().is_list() || tensors.back() == nullptr);
   }
 
-  void add_row(int64_t i, const std::array<const Tensor*, kOperands>& tensors, int64_t length) {
-    ListWork& work = works_.on(tensors[0]->device());
-    work.rows.reserve(length);
-    work.rows.push_back(work.row(tensors, 1));
+  void add_row(int64_t i, const Tensors<kOperands>& tensors, int64_t length) {
+    ListWork& work = works_.on(inlined::device(*tensors[0]));
+    if (work.rows.empty()) {
+      work.rows.reserve(length);
+      work.expect_writes(length);
+    }
+    work.append(work.rows, tensors, 1);
     work.will_write(*tensors[0]);
     if (tensors.back() == nullptr && arguments_.back().is_list()) {
       work.numbers.resize(work.rows.size());
@@ -153,6 +164,7 @@ class ListCall {
   static constexpr int64_t kNone = 0;
 
   const Arguments arguments_;
+  const bool has_pairs_ = std::ranges::count_if(arguments_, &Argument::is_list) > 1;
   const bool grad_mode_ = c10::GradMode::is_enabled();
   PerDevice<ListWork> works_;
   std::vector<int64_t> left_over_;

@@ -56,10 +56,11 @@ struct Matrix {
   size_t row;
 };
 
-class MuonUpdate {
+class MuonUpdater {
  public:
-  MuonUpdate(Work& work, const optim::Batch<MuonOrAdam>& all,
-             std::span<const at::Tensor* const> weights)
+  template <class Backend>
+  MuonUpdater(const Backend& backend, const optim::Batch<MuonOrAdam>& all, Work& work,
+              std::span<const at::Tensor* const> weights)
       : work_(work), type_(work.device().is_cuda() ? at::kHalf : at::kFloat) {
     std::vector<Matrix> matrices;
     for (size_t i = 0; i < all.rows.size(); ++i) {
@@ -68,7 +69,8 @@ class MuonUpdate {
         if (adam_.rows.empty() || all.counters[i].group != adam_group_)
           adam_.groups.push_back({lr, count, options.adam});
         adam_group_ = all.counters[i].group;
-        adam_.add(all.rows[i], all.counters[i].count, {});
+        adam_.rows.push_back(all.rows[i]);
+        adam_.add_counters(all.counters[i].count);
         continue;
       }
       const int outer = weights[i]->stride(0) >= weights[i]->stride(1) ? 0 : 1;
@@ -78,16 +80,15 @@ class MuonUpdate {
     }
     std::ranges::stable_sort(matrices, std::less{}, &Matrix::kind);
     for (const Matrix& matrix : matrices) add(all, matrix.row, *weights[matrix.row]);
-    scratch_ = work.empty({form_waves(matrices)}, type_);
+    allocate(backend, form_waves(matrices));
   }
 
   template <class Backend>
   void run(const Backend& backend, const optim::Gradients& gradients) const {
-    auto* norms = backend.scratch.template allocate<double>(muon_.rows.size());
-    const auto* plans = optim::prepare(backend, muon_, gradients);
-    optim::update(backend, adam_, gradients);
+    optim::prepare(backend, muon_, gradients, plans_);
+    adam_updater_->run(backend, gradients);
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    for (const Wave& wave : waves_) run(backend, wave, plans + wave.first, norms + wave.first);
+    for (const Wave& wave : waves_) run(backend, wave);
   }
 
  private:
@@ -95,6 +96,7 @@ class MuonUpdate {
     Matrix::Kind kind;
     int64_t first;
     int64_t count;
+    multi_tensor::Reduction<optim::MuonMomentum> reduction;
   };
 
   // Each matrix has a group of its own, which holds its shape's factor.
@@ -106,8 +108,8 @@ class MuonUpdate {
     own.shape_factor = options.matches_adam_rms ? 0.2 * std::sqrt(std::max(rows, columns))
                                                 : std::sqrt(std::max(1.0, rows / columns));
     muon_.groups.push_back({lr, count, own});
-    muon_.add(all.rows[i].operands(kGrad, kWeight, kCompanion, kFirstMoment), all.counters[i].count,
-              {});
+    muon_.rows.push_back(all.rows[i].operands(kGrad, kWeight, kCompanion, kFirstMoment));
+    muon_.add_counters(all.counters[i].count);
   }
 
   // Returns the elements of scratch that the largest wave needs.
@@ -128,8 +130,21 @@ class MuonUpdate {
   }
 
   template <class Backend>
-  void run(const Backend& backend, const Wave& wave, const optim::PlanSlot<optim::Muon>* plans,
-           double* norms) const {
+  void allocate(const Backend& backend, int64_t scratch_size) {
+    scratch_ = work_.empty({scratch_size}, type_);
+    plans_ = backend.scratch.template allocate<optim::PlanSlot<optim::Muon>>(muon_.rows.size());
+    norms_ = backend.scratch.template allocate<double>(muon_.rows.size());
+    adam_updater_.emplace(backend, adam_);
+    for (Wave& wave : waves_) {
+      const std::vector<multi_tensor::Row<3>> sizes(wave.count, {.numel = wave.kind.size()});
+      wave.reduction = {backend, sizes, {.per_row = norms_ + wave.first}};
+    }
+    if (!waves_.empty()) NewtonSchulz::reserve_workspace(scratch_);
+  }
+
+  template <class Backend>
+  void run(const Backend& backend, const Wave& wave) const {
+    const auto* plans = plans_ + wave.first;
     const Matrix::Kind& kind = wave.kind;
     const int64_t size = wave.count * kind.size();
     const at::Tensor squares = scratch_.narrow(0, 0, wave.count * kind.squares_size());
@@ -152,8 +167,8 @@ class MuonUpdate {
     };
 
     const auto moving = rows_with(own(kGrad, kFirstMoment, kGrad), 2, pair[1], unnormalized);
-    apply(backend, optim::MuonMomentum{{{}, plans}}, moving, {backend, moving, {.per_row = norms}});
-    apply(backend, optim::MuonNormalize{{}, norms, static_cast<float>(kind.eps)},
+    apply(backend, optim::MuonMomentum{{{}, plans}}, moving, wave.reduction);
+    apply(backend, optim::MuonNormalize{{}, norms_ + wave.first, static_cast<float>(kind.eps)},
           rows_with([&](int64_t i) { return moving[i].operands(2, 2); }, 1, pair[0], dtype));
     const at::Tensor orthogonal = kind.iteration.run(work_, pair[0], pair[1], squares);
     apply(backend, optim::MuonWeights{{{}, plans}},
@@ -164,16 +179,13 @@ class MuonUpdate {
   const at::ScalarType type_;  // of the iteration. A CPU multiplies fp32 faster than fp16.
   optim::Batch<optim::Adam> adam_;
   int adam_group_ = 0;
+  std::optional<optim::Updater<optim::Adam>> adam_updater_;
   optim::Batch<optim::Muon> muon_;
   std::vector<Wave> waves_;
   at::Tensor scratch_;
+  optim::PlanSlot<optim::Muon>* plans_ = nullptr;
+  double* norms_ = nullptr;
 };
-
-template <class Backend>
-void update_shaped(const Backend& backend, Work& work, const optim::Batch<MuonOrAdam>& batch,
-                   std::span<const at::Tensor* const> weights, const optim::Gradients& gradients) {
-  MuonUpdate(work, batch, weights).run(backend, gradients);
-}
 
 MuonOrAdam::Options read_options(const ParamGroup& group) {
   if (!group.flag<"use_muon">(true)) return {.use_muon = false, .adam = adam_options(group, true)};
@@ -189,8 +201,8 @@ MuonOrAdam::Options read_options(const ParamGroup& group) {
 }  // namespace
 
 void bind_muon(py::module_& module) {
-  define_step<MuonOrAdam>(module, "muon_step",
-                          [](py::handle /*optimizer*/) { return &read_options; });
+  define_step<MuonOrAdam, MuonUpdater>(module, "muon_step",
+                                       [](py::handle /*optimizer*/) { return &read_options; });
 }
 
 }  // namespace apex::bindings

@@ -68,6 +68,13 @@ int64_t NewtonSchulz::squares_size(int64_t rows, int64_t columns) {
   return (runs_pay(rows, columns) ? 4 : 2) * pitch * pitch;
 }
 
+void NewtonSchulz::reserve_workspace(const Tensor& scratch) {
+  if (!scratch.is_cuda()) return;
+  const Tensor factor = scratch.as_strided({1, 1, 1}, {1, 1, 1}, 0).zero_();
+  Tensor product = scratch.as_strided({1, 1, 1}, {1, 1, 1}, 1);
+  at::bmm_out(product, factor, factor);
+}
+
 Tensor NewtonSchulz::run(Executor& executor, Tensor x, Tensor spare, const Tensor& squares) const {
   const bool tall = x.size(1) > x.size(2);
   const bool in_runs = runs_pay(x.size(1), x.size(2));
@@ -76,6 +83,7 @@ Tensor NewtonSchulz::run(Executor& executor, Tensor x, Tensor spare, const Tenso
   const SymmetricProducts products(executor, x.size(0), side);
   const Tensor buffers =
       squares.view({-1, x.size(0), pitch, pitch}).narrow(2, 0, side).narrow(3, 0, side);
+  if (pitch > side) squares.zero_();  // so that initcheck finds no read of unwritten padding
   const Tensor r = buffers[0];
   const Tensor p = buffers[1];
   Tensor q = in_runs ? buffers[2] : p;

@@ -18,6 +18,9 @@ struct NewtonSchulz {
   // The elements of `squares` that run() needs for each matrix.
   static int64_t squares_size(int64_t rows, int64_t columns);
 
+  // cuBLAS allocates at its first product on a stream. Overwrites the start of `scratch`.
+  static void reserve_workspace(const at::Tensor& scratch);
+
   // `x` and `spare` are [batch][rows][columns], and one of them is returned. `squares` is flat, and
   // aligned to 16 bytes.
   [[nodiscard]] at::Tensor run(Executor& executor, at::Tensor x, at::Tensor spare,

@@ -78,8 +78,9 @@ inline optim::Adam::Options adam_options(const ParamGroup& group, bool decoupled
 // as much as all the rest of a tensor's work; but entries nearly always come in the params' order.
 class StateCursor {
  public:
-  explicit StateCursor(py::object state) : state_(std::move(state)) {
+  StateCursor(py::object state, int lead) : state_(std::move(state)) {
     TORCH_CHECK_TYPE(PyDict_Check(state_.ptr()), "optimizer.state must be a dict");
+    while (lead-- > 0) upcoming();
   }
 
   // The next entry if it is this param's, and otherwise null.
@@ -92,13 +93,10 @@ class StateCursor {
     return value;
   }
 
-  // Calls visit(entry) for the next few entries, whoever's they are.
-  template <class Visit>
-  void peek(int64_t count, Visit visit) const {
+  // Each entry in turn, from the one at `lead` on, and then null.
+  py::handle upcoming() {
     PyObject* value = nullptr;
-    for (Py_ssize_t next = position_;
-         count-- > 0 && PyDict_Next(state_.ptr(), &next, nullptr, &value) != 0;)
-      visit(value);
+    return PyDict_Next(state_.ptr(), &upcoming_, nullptr, &value) != 0 ? value : nullptr;
   }
 
   py::handle look_up(py::handle param) const { return find(state_, param); }
@@ -106,6 +104,7 @@ class StateCursor {
  private:
   py::object state_;
   Py_ssize_t position_ = 0;
+  Py_ssize_t upcoming_ = 0;
 };
 
 }  // namespace apex::bindings

@@ -5,9 +5,9 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
 
+#include "bindings/lookahead.h"
 #include "bindings/optimizer_state.h"
 #include "bindings/shards.h"
-#include "bindings/warm_up.h"
 #include "optim/step.h"
 
 namespace apex::bindings {
@@ -27,7 +27,7 @@ struct LossScaling {
 // The gradient norm, and whether the step was skipped; each only where it was asked for.
 using StepResult = std::pair<OptionalTensor, OptionalTensor>;
 
-template <class R, class ReadOptions>
+template <class R, class Updater, class ReadOptions>
 class OptimizerStep {
  public:
   OptimizerStep(py::handle optimizer, LossScaling scaling, ReadOptions read_options)
@@ -35,7 +35,7 @@ class OptimizerStep {
         scaling_(std::move(scaling)),
         read_options_(read_options),
         groups_(optimizer.attr(interned<"param_groups">()), "param_groups must be a list"),
-        cursor_(optimizer.attr(interned<"state">())),
+        cursor_(optimizer.attr(interned<"state">()), ParamLookahead::kLead),
         layout_(optimizer.attr(interned<"_layout">())),
         moment_keys_(layout_.attr(interned<"moments">())),
         statistic_keys_(layout_.attr(interned<"statistics">())),
@@ -67,23 +67,28 @@ class OptimizerStep {
               .join(work, work.view_norms(norms, terms), work.spreads);
         };
       }
-      work.begin_writes();
+      work.run([&](const auto& backend) {
+        if constexpr (R::kNeedsShapes) {
+          work.updater.emplace(backend, work.batch, work, work.weights);
+        } else {
+          work.updater.emplace(backend, work.batch);
+        }
+      });
     }
+    if (scaling_.checks_overflow() && !skipped)
+      skipped = norm->isfinite().logical_not().to(at::kFloat);
+
+    // Every device has its memory now, and nothing has changed yet.
+    for (DeviceWork& work : works_) work.begin_writes();
+    count_call();
     for (DeviceWork& work : works_) {
       work.write([&](const auto& backend) {
-        if constexpr (R::kNeedsShapes) {
-          update_shaped(backend, work, work.batch, work.weights, work.gradients);
-        } else {
-          update(backend, work.batch, work.gradients);
-        }
+        work.updater->run(backend, work.gradients);
         if (work.scaled_grads.empty()) return;
         drop_repeats(work.scaled_grads);
         apply(backend, multi_tensor::Scale{{}, work.gradients.unscale}, work.scaled_grads);
       });
     }
-    count_call();
-    if (scaling_.checks_overflow() && !skipped)
-      skipped = norm->isfinite().logical_not().to(at::kFloat);
     return {norm, skipped};
   }
 
@@ -95,12 +100,15 @@ class OptimizerStep {
     using Work::Work;
     optim::Batch<R> batch;
     optim::Gradients gradients;
+    std::optional<Updater> updater;
     std::vector<multi_tensor::Row<2>> scaled_grads;
     std::vector<Spread> spreads;             // of each row
     std::vector<const at::Tensor*> weights;  // of each row, if the rule needs their shapes
     int64_t current_group = -1;
     at::ScalarType state_type = at::kFloat;  // of that group
     bool capturing = is_capturing();
+
+    [[nodiscard]] bool has_fp64() const { return multi_tensor::has_fp64<kOperands>(batch.rows); }
 
     at::Tensor view_norms(double* norms, int terms) const {
       return at::from_blob(norms, {std::ssize(spreads), terms},
@@ -109,7 +117,7 @@ class OptimizerStep {
   };
 
   struct ParamState {
-    std::array<const at::Tensor*, kOperands> operands{};
+    Tensors<kOperands> operands{};
     const at::Tensor* count = nullptr;
     const at::Tensor* statistic = nullptr;
     const at::Tensor* scales = nullptr;
@@ -125,21 +133,16 @@ class OptimizerStep {
       const ParamGroup group(groups_[g], g);
       const Items params = group.params();
       for (int64_t i = 0; i < params.size(); ++i) {
-        if (WarmUp::is_due(i, static_cast<int64_t>(param_count_)) && params.size() > 1) {
-          WarmUp warm_up;
-          warm_up.add_batch(params, i, params.size());
-          cursor_.peek(std::min(WarmUp::kBatch, params.size() - i),
-                       [&](py::handle entry) { warm_up.add(entry); });
-          warm_up.run(true);
-        }
+        lookahead_.pass(params, i);
         const at::Tensor* param = as_tensor(params[i]);
         TORCH_CHECK_TYPE(param != nullptr, group.param_name(i), " is not a tensor");
         if (i == 0) home_ = param->device();
         const py::handle entry = cursor_.advance(params[i]);
-        if (!param->unsafeGetTensorImpl()->grad().defined()) continue;
+        if (entry) lookahead_.add(cursor_.upcoming());
+        if (!grad_of(*param).defined()) continue;
         try {
           const Shards::Local local = shards_.add(params[i]);
-          DeviceWork& work = works_.on(local.weight.device());
+          DeviceWork& work = works_.on(inlined::device(local.weight));
           if (work.current_group != g) open_group(work, group, g);
           add(work, group, params[i], local, entry ? entry : cursor_.look_up(params[i]));
           if (!seen.insert(Work::address(local.weight, false))) {
@@ -164,6 +167,7 @@ class OptimizerStep {
     work.batch.groups.push_back({lr, {}, read_options_(group)});
     work.batch.reserve(param_count_);
     work.spreads.reserve(param_count_);
+    work.expect_writes(param_count_);
     work.current_group = index;
     work.state_type = group.state_dtype();
     if (work.state_type == at::kFloat) return;
@@ -184,6 +188,7 @@ class OptimizerStep {
       Work(work.device()).row(std::array{&grad, &weight}, 0b10);  // no state for a faulty param
       if (work.capturing)
         throw OperandError{optim::kWeight, "has no state: step once before capture"};
+      lookahead_.forget();
       const py::object completed = optimizer_.attr("_complete_state")(param, group.dict());
       TORCH_INTERNAL_ASSERT(read_state(work, weight, completed, state));
     }
@@ -192,9 +197,9 @@ class OptimizerStep {
     state.operands[optim::kGrad] = too_wide ? &work.keep(grad.to(at::kFloat)) : &grad;
     state.operands[optim::kWeight] = &weight;
 
-    auto row = work.row(state.operands, kWritten, state.codes);
+    auto& row = work.append(work.batch.rows, state.operands, kWritten, state.codes);
     if (state.codes != 0) {
-      work.batch.scales.resize(work.batch.rows.size());
+      work.batch.scales.resize(work.batch.rows.size() - 1);
       work.batch.scales.push_back(
           work.scales(*state.scales, optim::Int8Moments::blocks(row.numel)));
     }
@@ -204,12 +209,12 @@ class OptimizerStep {
     if constexpr (R::kHasStatistic) {
       statistic = {state.statistic->mutable_data_ptr(), to_dtype(state.statistic->scalar_type())};
     }
-    work.batch.add(row, static_cast<float*>(Work::address(*state.count, true)), statistic);
+    work.batch.add_counters(static_cast<float*>(Work::address(*state.count, true)), statistic);
     work.will_write(weight);
     if (spread != kPlain) work.will_write(THPVariable_Unpack(param.ptr()));
     work.spreads.push_back(spread);
     if (scaling_.unscales_in_place()) {
-      work.scaled_grads.push_back(work.row(std::array{&grad, &grad}, 0b10));
+      work.append(work.scaled_grads, std::array{&grad, &grad}, 0b10);
       work.will_write(grad);
     }
   }
@@ -223,7 +228,8 @@ class OptimizerStep {
       return tensor != nullptr && tensor->scalar_type() == type;
     };
     const auto read_scalar = [&](py::handle key, at::ScalarType type, const at::Tensor*& tensor) {
-      return read(key, type, tensor) && tensor->numel() == 1 && tensor->device() == weight.device();
+      return read(key, type, tensor) && tensor->numel() == 1 &&
+             inlined::device(*tensor) == work.device();
     };
     const at::ScalarType type = weight.scalar_type();
     bool valid = read_scalar(interned<"step">(), at::kFloat, state.count);
@@ -256,31 +262,25 @@ class OptimizerStep {
 
   // Runs the first pass over the gradients, and returns their norm if that is `wanted`.
   OptionalTensor measure(bool wanted) {
-    std::optional<Exchange> exchange;
-    if (wanted) exchange = shards_.exchange(optimizer_.attr(interned<"grad_norm_group">()), 2);
-    const bool across_ranks = wanted && exchange->is_needed();
-    const bool has_fp64 = wanted && std::ranges::any_of(works_, [](const DeviceWork& work) {
-                            return multi_tensor::has_fp64<kOperands>(work.batch.rows);
-                          });
-    const at::ScalarType type = has_fp64 ? at::kDouble : at::kFloat;
-
-    c10::SmallVector<at::Tensor, 2> norms;
-    for (DeviceWork& work : works_) {
-      optim::Gradients& gradients = work.gradients;
+    const auto run = [&](DeviceWork& work, const at::Tensor* total, bool each) {
       if (scaling_.scale)
-        gradients.unscale = work.scalar(*scaling_.scale, "grad_scale").reciprocal();
-      void* total = wanted && !across_ranks
-                        ? norms.emplace_back(work.empty({}, type)).mutable_data_ptr()
-                        : nullptr;
+        work.gradients.unscale = work.scalar(*scaling_.scale, "grad_scale").reciprocal();
       work.run([&](const auto& backend) {
-        optim::measure(backend, work.batch, gradients, total, to_dtype(type), across_ranks);
+        optim::measure(backend, work.batch, work.gradients,
+                       total != nullptr ? total->mutable_data_ptr() : nullptr,
+                       total != nullptr ? to_dtype(total->scalar_type()) : DType::kAbsent, each);
       });
-      if (across_ranks)
-        norms.push_back(
-            exchange->weigh(work, work.view_norms(gradients.l2_norms, 1), work.spreads));
+    };
+    if (!wanted) {
+      for (DeviceWork& work : works_) run(work, nullptr, false);
+      return std::nullopt;
     }
-    if (!wanted) return std::nullopt;
-    return across_ranks ? exchange->total(norms, type, home_) : combine_norms(norms, 2);
+    return shards_.exchange(optimizer_.attr(interned<"grad_norm_group">()), 2)
+        .total(works_, home_, [&](DeviceWork& work, at::ScalarType type, bool each) {
+          const at::Tensor total = each ? at::Tensor() : work.empty({}, type);
+          run(work, each ? nullptr : &total, each);
+          return each ? work.view_norms(work.gradients.l2_norms, 1) : total;
+        });
   }
 
   void count_call() const {
@@ -288,11 +288,13 @@ class OptimizerStep {
     const py::handle key = interned<"step">();
     for (int64_t g = 0; g < groups_.size(); ++g) {
       const py::handle calls = find(groups_[g], key);
-      if (const at::Tensor* tensor =
-              calls && PyLong_Check(calls.ptr()) ? nullptr : as_tensor(calls)) {
-        on_device.push_back(*tensor);
-      } else {
+      const at::Tensor* tensor = calls && PyLong_Check(calls.ptr()) ? nullptr : as_tensor(calls);
+      if (tensor == nullptr) {
         groups_[g][key] = calls ? calls + py::int_(1) : py::object(py::int_(1));
+      } else if (tensor->is_cpu()) {
+        tensor->fill_(tensor->item<int64_t>() + 1);  // add_() would allocate
+      } else {
+        on_device.push_back(*tensor);
       }
     }
     if (!on_device.empty()) at::_foreach_add_(on_device, 1);
@@ -311,17 +313,21 @@ class OptimizerStep {
   size_t param_count_ = 0;
   c10::Device home_ = at::kCPU;
   PerDevice<DeviceWork> works_;
-  Shards shards_{[this] { return optimizer_.attr("_params"); }};
+  ParamLookahead lookahead_;
+  Shards shards_{[this] {
+    lookahead_.forget();
+    return optimizer_.attr("_params");
+  }};
 };
 
 // Binds name(optimizer, grad_scale, found_inf). `configure(optimizer)` reads the optimizer's own
 // options, and returns a function from a ParamGroup to R::Options.
-template <class R, class Configure>
+template <class R, class Updater = optim::Updater<R>, class Configure>
 void define_step(py::module_& module, const char* name, Configure configure,
                  optim::Clipping clipping = optim::Clipping::kTorch) {
   define(module, name,
          [=](py::handle optimizer, const OptionalTensor& scale, const OptionalTensor& found_inf) {
-           using Step = OptimizerStep<R, decltype(configure(optimizer))>;
+           using Step = OptimizerStep<R, Updater, decltype(configure(optimizer))>;
            return Step(optimizer, {scale, found_inf}, configure(optimizer)).run(clipping);
          });
 }

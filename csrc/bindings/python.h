@@ -2,6 +2,8 @@
 #pragma once
 
 #include <torch/csrc/autograd/python_variable.h>
+// After Python.h.
+#include <structmember.h>
 
 #include <span>
 
@@ -24,11 +26,35 @@ inline py::handle find(py::handle dict, py::handle key) {
 }
 
 // Null for anything else, and for a null handle. Lives as long as the object.
-inline const at::Tensor* as_tensor(py::handle object) {
+[[gnu::always_inline]] inline const at::Tensor* as_tensor(py::handle object) {
   // THPVariable_Check() would ask a subclass's metaclass, which takes several times as long.
   auto* const tensor_type = reinterpret_cast<PyTypeObject*>(THPVariableClass);
-  return object && PyObject_TypeCheck(object.ptr(), tensor_type) ? &THPVariable_Unpack(object.ptr())
-                                                                 : nullptr;
+  if (!object) return nullptr;
+  const bool is_tensor =
+      Py_IS_TYPE(object.ptr(), reinterpret_cast<PyTypeObject*>(ParameterClass)) ||
+      PyObject_TypeCheck(object.ptr(), tensor_type);
+  return is_tensor ? &THPVariable_Unpack(object.ptr()) : nullptr;
+}
+
+// Tensor::grad() would warn about a tensor that is no leaf.
+inline const at::Tensor& grad_of(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->grad();
+}
+
+// An attribute that the object's class declares in __slots__, or null. Lives as long as it is set.
+template <Literal kName>
+py::handle slot(py::handle object) {
+  static py::handle known_type;  // guarded by the GIL
+  static Py_ssize_t offset = 0;
+  if (const py::handle type = py::type::handle_of(object); !type.is(known_type)) [[unlikely]] {
+    const py::object found = py::getattr(type, interned<kName>(), py::none());
+    offset = Py_IS_TYPE(found.ptr(), &PyMemberDescr_Type)
+                 ? reinterpret_cast<PyMemberDescrObject*>(found.ptr())->d_member->offset
+                 : 0;
+    std::exchange(known_type, type.inc_ref()).dec_ref();
+  }
+  return offset != 0 ? *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object.ptr()) + offset)
+                     : nullptr;
 }
 
 inline double as_double(py::handle object) {
@@ -43,20 +69,24 @@ inline Scalar as_scalar(Executor& executor, py::handle object, const char* name)
   return tensor != nullptr ? executor.scalar(*tensor, name) : as_double(object);
 }
 
-// The items of any iterable; of a list or tuple, without a copy.
+// The items of any iterable; of a list or tuple, without a copy, so its length must stay.
 class Items {
  public:
   explicit Items(py::handle iterable, const char* error = "expected a sequence")
       : owner_(py::reinterpret_steal<py::object>(PySequence_Fast(iterable.ptr(), error))) {
     if (!owner_) throw py::error_already_set();
+    items_ = PySequence_Fast_ITEMS(owner_.ptr());
+    size_ = PySequence_Fast_GET_SIZE(owner_.ptr());
   }
 
   [[nodiscard]] py::handle sequence() const { return owner_; }
-  [[nodiscard]] int64_t size() const { return PySequence_Fast_GET_SIZE(owner_.ptr()); }
-  py::handle operator[](int64_t i) const { return PySequence_Fast_GET_ITEM(owner_.ptr(), i); }
+  [[nodiscard]] int64_t size() const { return size_; }
+  py::handle operator[](int64_t i) const { return items_[i]; }
 
  private:
   py::object owner_;
+  PyObject** items_;
+  int64_t size_;
 };
 
 // Binds a function so that PyTorch's C++ errors and warnings reach Python as its own do.

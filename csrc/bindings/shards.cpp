@@ -1,6 +1,5 @@
 #include "bindings/shards.h"
 
-#include <ATen/ops/linalg_vector_norm.h>
 #include <torch/csrc/distributed/Placement.h>
 
 #include "multi_tensor/arithmetic.h"
@@ -14,20 +13,20 @@ py::object distributed() {
   return module.attr(interned<kName>());
 }
 
-py::object object_of(const at::Tensor& tensor) {
-  return py::reinterpret_steal<py::object>(THPVariable_Wrap(tensor));
+// A subclass's Python object lives as long as its tensor. Null for a plain tensor.
+py::handle subclass_object(const at::Tensor& tensor) {
+  return is_subclass(tensor) ? tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() : nullptr;
 }
 
-// Null if the object is no DTensor.
-const at::Tensor* shard_in(py::handle object) {
-  return as_tensor(py::getattr(object, interned<"_local_tensor">(), nullptr));  // which it owns
-}
-
-py::tuple placements_of(py::handle spec) { return spec.attr(interned<"placements">()); }
+py::object placements_of(py::handle spec) { return spec.attr(interned<"placements">()); }
 
 template <class Same>
-bool all_pairs(const py::tuple& a, const py::tuple& b, Same same) {
-  return std::equal(a.begin(), a.end(), b.begin(), b.end(), same);
+bool all_pairs(py::handle first, py::handle second, Same same) {
+  const Items a(first);
+  const Items b(second);
+  bool equal = a.size() == b.size();
+  for (int64_t i = 0; equal && i < a.size(); ++i) equal = same(a[i], b[i]);
+  return equal;
 }
 
 bool same_kind(py::handle a, py::handle b) { return Py_TYPE(a.ptr()) == Py_TYPE(b.ptr()); }
@@ -43,26 +42,21 @@ bool same_placement(py::handle a, py::handle b) {
 
 }  // namespace
 
-const at::Tensor& shard_of_subclass(py::handle object, const at::Tensor& tensor) {
-  const at::Tensor* shard = shard_in(object);
-  return shard != nullptr ? *shard : tensor;
-}
-
 Shards::Local Shards::add_subclass(py::handle object, const at::Tensor& param) {
-  const at::Tensor& grad = param.unsafeGetTensorImpl()->grad();
   const at::Tensor* weight = shard_in(object);
-  if (weight == nullptr) return {kPlain, param, grad};  // Work::row() refuses it
-  const py::object spec = object.attr(interned<"_spec">());
+  if (weight == nullptr) return {kPlain, param, grad_of(param)};  // Work::row() refuses it
+  const py::handle spec = slot<"_spec">(object);
   const py::object mesh = spec.attr(interned<"mesh">());
-  const py::tuple placements = placements_of(spec);
+  const py::object placements = placements_of(spec);
 
-  const py::object grad_object = object_of(grad);
-  const at::Tensor* grad_shard = shard_in(grad_object);
-  if (grad_shard == nullptr || is_subclass(*grad_shard) ||
-      !all_pairs(placements, placements_of(grad_object.attr(interned<"_spec">())),
-                 same_placement)) {
+  const py::handle grad = subclass_object(grad_of(param));
+  const at::Tensor* grad_shard = grad ? shard_in(grad) : nullptr;
+  const auto is_spread_alike = [&](py::handle other) {
+    return other.is(spec) || all_pairs(placements, placements_of(other), same_placement);
+  };
+  if (grad_shard == nullptr || is_subclass(*grad_shard) || !is_spread_alike(slot<"_spec">(grad))) {
     distributed<"align_gradients">()(all_params_());
-    grad_shard = shard_in(object_of(param.unsafeGetTensorImpl()->grad()));
+    grad_shard = shard_in(subclass_object(grad_of(param)));
   }
 
   // Along which dimension a tensor is cut does not matter to a norm.
@@ -83,10 +77,14 @@ Exchange::Exchange(const py::tuple& plan, double p)
   TORCH_CHECK_VALUE(p > 0 || !is_needed(), "a norm across ranks needs a positive norm_type");
 }
 
+bool Exchange::has_copies(std::span<const Spread> rows) const {
+  return is_needed() && !std::isinf(p_) &&
+         std::ranges::any_of(rows, [&](Spread spread) { return copies_[spread] != 1; });
+}
+
 at::Tensor Exchange::weigh(Work& work, const at::Tensor& norms,
                            std::span<const Spread> rows) const {
-  const auto is_single = [&](Spread spread) { return copies_[spread] == 1; };
-  if (std::isinf(p_) || std::ranges::all_of(rows, is_single)) return norms;
+  if (!has_copies(rows)) return norms;
   std::vector<double> weights(rows.size());
   std::ranges::transform(rows, weights.begin(),
                          [&](Spread spread) { return std::pow(copies_[spread], -1 / p_); });
@@ -97,11 +95,11 @@ at::Tensor Exchange::weigh(Work& work, const at::Tensor& norms,
   return norms.mul(factors);
 }
 
-at::Tensor Exchange::total(at::TensorList weighed, at::ScalarType type, c10::Device home) const {
-  std::vector<at::Tensor> totals;
-  if (weighed.empty()) totals.push_back(empty_on(home, {}, at::kDouble).zero_());
-  for (const at::Tensor& norms : weighed) totals.push_back(at::linalg_vector_norm(norms, p_));
-  return across_ranks(combine_norms(totals, p_)).to(type);
+at::Tensor Exchange::combine(at::TensorList norms, at::ScalarType type, c10::Device home) const {
+  if (!is_needed()) return combine_norms(norms, p_);
+  return across_ranks(norms.empty() ? empty_on(home, {}, at::kDouble).zero_()
+                                    : combine_norms(norms, p_))
+      .to(type);
 }
 
 void Exchange::join(Work& work, const at::Tensor& norms, std::span<const Spread> rows) const {

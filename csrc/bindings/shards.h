@@ -2,6 +2,8 @@
 // apex/_distributed.py decides which ranks to ask, and runs the collectives.
 #pragma once
 
+#include <ATen/ops/linalg_vector_norm.h>
+
 #include "bindings/python.h"
 #include "bindings/work.h"
 
@@ -12,15 +14,19 @@ using Spread = int;
 inline constexpr Spread kPlain = 0;
 
 inline bool is_subclass(const at::Tensor& tensor) {
-  return tensor.key_set().has(c10::DispatchKey::Python);
+  return tensor.unsafeGetTensorImpl()->is_python_dispatch();
 }
 
-const at::Tensor& shard_of_subclass(py::handle object, const at::Tensor& tensor);
+// Null if the object is no DTensor.
+inline const at::Tensor* shard_in(py::handle object) {
+  return as_tensor(slot<"_local_tensor">(object));
+}
 
 // As as_tensor(), but of a DTensor its own shard.
 inline const at::Tensor* as_local_tensor(py::handle object) {
   const at::Tensor* tensor = as_tensor(object);
-  return tensor != nullptr && is_subclass(*tensor) ? &shard_of_subclass(object, *tensor) : tensor;
+  const at::Tensor* shard = tensor != nullptr && is_subclass(*tensor) ? shard_in(object) : nullptr;
+  return shard != nullptr ? shard : tensor;
 }
 
 // Turns the p-norms of this rank's rows, [rows][terms] in fp64, into those of all ranks' values.
@@ -28,20 +34,34 @@ class Exchange {
  public:
   Exchange(const py::tuple& plan, double p);
 
-  [[nodiscard]] bool is_needed() const { return !groups_.empty(); }
-
-  // Scales the norms, so that a value which several ranks hold counts once in all.
-  at::Tensor weigh(Work& work, const at::Tensor& norms, std::span<const Spread> rows) const;
-
-  // Of everything, from each device's weighed norms. With none, `home` says where the others have
-  // theirs, since each kind of device may have its own back end.
-  [[nodiscard]] at::Tensor total(at::TensorList weighed, at::ScalarType type,
-                                 c10::Device home) const;
+  // Of everything. norm_of(work, type, each) gives a device's norm in `type`, or those of `each`
+  // of its rows, whose `spreads` the work holds. With no works, `home` says where the other ranks
+  // have theirs, since each kind of device may have its own back end.
+  template <class W, class NormOf>
+  at::Tensor total(PerDevice<W>& works, c10::Device home, NormOf norm_of) const {
+    const at::ScalarType type = std::ranges::any_of(works, &W::has_fp64) ? at::kDouble : at::kFloat;
+    c10::SmallVector<at::Tensor, 2> norms;
+    for (W& work : works) {
+      const bool each = has_copies(work.spreads);
+      // Ranks may differ in `type`, but must send the same.
+      const at::Tensor own = norm_of(work, is_needed() ? at::kDouble : type, each);
+      norms.push_back(each ? at::linalg_vector_norm(weigh(work, own, work.spreads), p_) : own);
+    }
+    return combine(norms, type, home);
+  }
 
   // Of each whole tensor, in place.
   void join(Work& work, const at::Tensor& norms, std::span<const Spread> rows) const;
 
  private:
+  [[nodiscard]] bool is_needed() const { return !groups_.empty(); }
+  // Whether any of the rows would count twice, since another rank holds the same values.
+  [[nodiscard]] bool has_copies(std::span<const Spread> rows) const;
+
+  // Scales the norms, so that a value which several ranks hold counts once in all.
+  at::Tensor weigh(Work& work, const at::Tensor& norms, std::span<const Spread> rows) const;
+  [[nodiscard]] at::Tensor combine(at::TensorList norms, at::ScalarType type,
+                                   c10::Device home) const;
   [[nodiscard]] at::Tensor across_ranks(const at::Tensor& weighed) const;
 
   py::tuple groups_;
@@ -51,6 +71,7 @@ class Exchange {
 
 class Shards {
  public:
+  // `all_params` is called just before gradients are replaced.
   explicit Shards(std::function<py::object()> all_params) : all_params_(std::move(all_params)) {}
 
   struct Local {
@@ -64,7 +85,7 @@ class Shards {
     const at::Tensor& param = THPVariable_Unpack(object.ptr());
     if (is_subclass(param)) return add_subclass(object, param);
     has_plain_ = true;
-    return {kPlain, param, param.unsafeGetTensorImpl()->grad()};
+    return {kPlain, param, grad_of(param)};
   }
 
   [[nodiscard]] bool has_dtensors() const { return !spreads_.empty(); }
@@ -76,7 +97,7 @@ class Shards {
   Local add_subclass(py::handle object, const at::Tensor& param);
 
   std::function<py::object()> all_params_;
-  std::vector<std::pair<py::object, py::tuple>> spreads_;  // those after kPlain
+  std::vector<std::pair<py::object, py::object>> spreads_;  // those after kPlain
   bool has_plain_ = false;
 };
 

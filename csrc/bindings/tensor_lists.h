@@ -1,7 +1,7 @@
 // The `tensor_lists` argument of an amp_C function: equally long lists, on one device.
 #pragma once
 
-#include "bindings/warm_up.h"
+#include "bindings/lookahead.h"
 #include "bindings/work.h"
 
 namespace apex::bindings {
@@ -26,32 +26,29 @@ class TensorLists : public Work {
   std::vector<multi_tensor::Row<N>> rows(const std::array<int, N>& sources, unsigned written) {
     std::vector<multi_tensor::Row<N>> result;
     result.reserve(length());
+    expect_writes(length() * std::popcount(written % (1U << N)));
+    int64_t i = 0;
     try {
-      for (int64_t i = 0; i < length(); ++i) {
-        if (WarmUp::is_due(i, length())) {
-          WarmUp warm_up;
-          for (const Items& list : lists_) warm_up.add_batch(list, i, length());
-          warm_up.run(false);
-        }
-        std::array<const at::Tensor*, N> tensors{};
+      for (; i < length(); ++i) {
+        Tensors<N> tensors{};
         for (int k = 0; k < static_cast<int>(N); ++k) {
           if (sources[k] == kNoList) continue;
+          look_ahead(lists_[sources[k]], i);
           tensors[k] = as_tensor(lists_[sources[k]][i]);
           if (tensors[k] == nullptr) throw OperandError{k, "is not a tensor"};
           if ((written >> k & 1) != 0) will_write(*tensors[k]);
         }
-        result.push_back(row(tensors, written));
+        append(result, tensors, written);
       }
     } catch (const OperandError& error) {
-      TORCH_CHECK(false, "tensor_lists[", sources[error.operand], "][", result.size(), "] ",
-                  error.problem);
+      TORCH_CHECK(false, "tensor_lists[", sources[error.operand], "][", i, "] ", error.problem);
     }
     return result;
   }
 
  private:
   TensorLists(std::vector<Items> lists, const at::Tensor& flag)
-      : Work(device_of(lists[0], flag)), lists_(std::move(lists)), flag_(flag) {}
+      : Work(first_device(lists[0], flag)), lists_(std::move(lists)), flag_(flag) {}
 
   static std::vector<Items> unpack(py::handle lists, int fewest, int most) {
     constexpr const char* kError = "tensor_lists must be a list of lists of tensors";
@@ -67,7 +64,7 @@ class TensorLists : public Work {
     return result;
   }
 
-  static c10::Device device_of(const Items& list, const at::Tensor& flag) {
+  static c10::Device first_device(const Items& list, const at::Tensor& flag) {
     const at::Tensor* first = list.size() > 0 ? as_tensor(list[0]) : nullptr;
     return first != nullptr ? first->device() : flag.device();
   }

@@ -22,6 +22,10 @@ bool lines_up(const at::Tensor& tensor, const at::Tensor& dense) {
 
 }  // namespace
 
+void Work::refuse(int operand, const at::Tensor& tensor, const at::Tensor& lead) const {
+  throw OperandError{operand, explain(tensor, lead)};
+}
+
 std::string Work::explain(const at::Tensor& tensor, const at::Tensor& lead) const {
   if (tensor.layout() != at::kStrided)
     return c10::str("is sparse or opaque (", tensor.layout(), ")");
@@ -62,6 +66,10 @@ void Work::line_up(std::span<const at::Tensor* const> tensors, unsigned written,
 }
 
 void Work::begin_writes() {
+  // An atomic increment waits for its miss alone, while these plain reads overlap theirs.
+  for (const c10::TensorImpl* tensor : changing_) {
+    if (tensor->version_counter().enabled()) tensor->version_counter().current_version();
+  }
   for (c10::TensorImpl* tensor : changing_) tensor->bump_version();
   changing_.clear();
 }

@@ -20,6 +20,21 @@ struct OperandError : std::exception {
   std::string problem;
 };
 
+// In a file as large as torch's headers make it, GCC stops inlining even these.
+namespace inlined {
+[[gnu::always_inline, gnu::flatten]] inline c10::Device device(const at::Tensor& tensor) {
+  return tensor.device();
+}
+[[gnu::always_inline, gnu::flatten]] inline bool is_contiguous(const at::Tensor& tensor) {
+  return tensor.is_contiguous();
+}
+}  // namespace inlined
+
+template <size_t N>
+using Tensors = std::array<const at::Tensor*, N>;
+template <size_t N>
+using RowList = std::vector<multi_tensor::Row<static_cast<int>(N)>>;
+
 // One device's share of a multi-tensor call.
 class Work : public Executor {
  public:
@@ -29,26 +44,18 @@ class Work : public Executor {
   // up in memory with the first written one's are replaced by copies that do, until write() ends.
   // `codes` marks int8 moments, whose blocks follow their own memory: the others line up with them.
   template <size_t N>
-  multi_tensor::Row<N> row(const std::array<const at::Tensor*, N>& tensors, unsigned written,
-                           unsigned codes = 0) {
-    const int lead = written == 0 ? 0 : std::countr_zero(codes != 0 ? codes : written);
-    multi_tensor::Row<N> result{.data = {}, .numel = tensors[lead]->numel(), .dtype = {}};
-    bool contiguous = true;
-    for (int k = 0; k < static_cast<int>(N); ++k) {
-      if (tensors[k] == nullptr) continue;
-      c10::TensorImpl& tensor = *tensors[k]->unsafeGetTensorImpl();
-      result.dtype[k] = (codes >> k & 1) != 0 ? DType::kBits8
-                                              : to_dtype(c10::typeMetaToScalarType(tensor.dtype()));
-      if (tensor.key_set().has_any(kUnsupportedKeys) || result.dtype[k] == DType::kAbsent ||
-          tensor.device() != device() || tensor.numel() != result.numel || !has_memory(tensor))
-          [[unlikely]] {
-        throw OperandError{k, explain(*tensors[k], *tensors[lead])};
-      }
-      contiguous &= tensor.is_contiguous();
-      result.data[k] = address(*tensors[k], (written >> k & 1) != 0);
-    }
-    if (!contiguous) line_up(tensors, written, *tensors[lead], result.data);
+  multi_tensor::Row<N> row(const Tensors<N>& tensors, unsigned written, unsigned codes = 0) {
+    multi_tensor::Row<N> result{};
+    fill<N>(result, tensors, written, codes);
     return result;
+  }
+
+  // The same, in place: copying a row just after it was written stalls for as long as filling it.
+  template <size_t N>
+  [[gnu::always_inline]] multi_tensor::Row<N>& append(RowList<N>& rows, const Tensors<N>& tensors,
+                                                      unsigned written, unsigned codes = 0) {
+    fill<N>(rows.emplace_back(), tensors, written, codes);
+    return rows.back();
   }
 
   // Whether row() accepts a tensor of this kind.
@@ -60,7 +67,7 @@ class Work : public Executor {
 
   // Runs an op on single tensors, whose results are new and dense.
   template <class Op>
-  void apply_one(const Op& op, const std::array<const at::Tensor*, Op::kOperands>& tensors) {
+  void apply_one(const Op& op, const Tensors<Op::kOperands>& tensors) {
     unsigned written = 0;
     for (int k = 0; k < Op::kOperands; ++k) {
       if (Op::has(multi_tensor::kWrite, k) && tensors[k] != nullptr) written |= 1U << k;
@@ -81,7 +88,7 @@ class Work : public Executor {
   }
 
   // data_ptr() without its virtual calls, for a dense tensor. Null if there are no elements.
-  static void* address(const at::Tensor& tensor, bool written) {
+  [[gnu::always_inline]] static void* address(const at::Tensor& tensor, bool written) {
     const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
     if (impl.numel() == 0) return nullptr;
     const c10::Storage& storage = impl.unsafe_storage();
@@ -90,7 +97,11 @@ class Work : public Executor {
   }
 
   // Has autograd see the tensor as changed in place, once begin_writes() is called.
-  void will_write(const at::Tensor& tensor) { changing_.push_back(tensor.unsafeGetTensorImpl()); }
+  void will_write(const at::Tensor& tensor) {
+    c10::TensorImpl* const impl = tensor.unsafeGetTensorImpl();
+    changing_.push_back(impl);
+  }
+  void expect_writes(size_t count) { changing_.reserve(count); }
   void begin_writes();
 
   // Calls body(backend) with the bookkeeping that writing needs around it.
@@ -128,10 +139,37 @@ class Work : public Executor {
       c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper};
 
   // Sharding wrappers shrink a storage to nothing and leave its tensors' sizes as they were.
-  static bool has_memory(const c10::TensorImpl& tensor) {
+  [[gnu::always_inline]] static bool has_memory(const c10::TensorImpl& tensor) {
     return tensor.numel() == 0 || tensor.unsafe_storage().nbytes() > 0;
   }
 
+  // `row` must be zeroed.
+  template <size_t N>
+  [[gnu::always_inline]] void fill(multi_tensor::Row<N>& row, const Tensors<N>& tensors,
+                                   unsigned written, unsigned codes) {
+    const at::Tensor& lead =
+        *tensors[written == 0 ? 0 : std::countr_zero(codes != 0 ? codes : written)];
+    const int64_t numel = row.numel = lead.numel();
+    bool contiguous = true;
+#pragma GCC unroll 8
+    for (int k = 0; k < static_cast<int>(N); ++k) {
+      if (tensors[k] == nullptr) continue;
+      const c10::TensorImpl& tensor = *tensors[k]->unsafeGetTensorImpl();
+      const DType dtype =
+          (codes >> k & 1) != 0 ? DType::kBits8 : to_dtype(tensors[k]->scalar_type());
+      if (tensor.key_set().has_any(kUnsupportedKeys) || dtype == DType::kAbsent ||
+          inlined::device(*tensors[k]) != device() || tensor.numel() != numel ||
+          !has_memory(tensor)) [[unlikely]] {
+        refuse(k, *tensors[k], lead);
+      }
+      contiguous &= inlined::is_contiguous(*tensors[k]);
+      row.data[k] = address(*tensors[k], (written >> k & 1) != 0);
+      row.dtype[k] = dtype;
+    }
+    if (!contiguous) line_up(tensors, written, lead, row.data);
+  }
+
+  [[noreturn]] void refuse(int operand, const at::Tensor& tensor, const at::Tensor& lead) const;
   [[nodiscard]] std::string explain(const at::Tensor& tensor, const at::Tensor& lead) const;
   void write_back();
   void line_up(std::span<const at::Tensor* const> tensors, unsigned written, const at::Tensor& lead,
@@ -151,6 +189,8 @@ template <class W>
 class PerDevice : public std::deque<W> {
  public:
   W& on(c10::Device device) {
+    if (!this->empty() && this->front().device() == device) [[likely]]
+      return this->front();
     for (W& work : *this) {
       if (work.device() == device) return work;
     }
@@ -164,21 +204,32 @@ at::Tensor combine_norms(at::TensorList norms, double p);
 // Finds tensors that start at the same address, in a few nanoseconds each.
 class AddressSet {
  public:
-  explicit AddressSet(size_t capacity) : slots_(std::bit_ceil(2 * capacity + 2)) {}
+  explicit AddressSet(size_t capacity) : filter_(std::bit_ceil(capacity + 2)) {
+    addresses_.reserve(capacity);
+  }
 
   // False if the address was there already. Null, as of an empty tensor, is always new.
   bool insert(const void* address) {
-    const int shift = std::countl_zero(slots_.size()) + 1;
-    size_t slot = reinterpret_cast<uintptr_t>(address) * 0x9e3779b97f4a7c15 >> shift;
-    for (; slots_[slot] != nullptr; slot = (slot + 1) & (slots_.size() - 1)) {
-      if (slots_[slot] == address) return false;
+    // A Bloom filter, since probing a hash table is a branch that no CPU can predict.
+    const uint64_t spread = reinterpret_cast<uintptr_t>(address) * kGolden;
+    const uint64_t hash = (spread ^ spread >> 32) * kGolden;
+    const auto bit = [&](int shift) { return uint64_t{1} << (hash >> shift & 63); };
+    const uint64_t bits = bit(58) | bit(52) | bit(46);
+    uint64_t& word = filter_[hash >> 20 & (filter_.size() - 1)];
+    if ((word & bits) == bits) [[unlikely]] {
+      if (address == nullptr) return true;
+      if (std::ranges::find(addresses_, address) != addresses_.end()) return false;
     }
-    slots_[slot] = address;
+    word |= bits;
+    addresses_.push_back(address);
     return true;
   }
 
  private:
-  std::vector<const void*> slots_;
+  static constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
+
+  std::vector<uint64_t> filter_;
+  std::vector<const void*> addresses_;
 };
 
 // Drops repeats, so that a gradient which two params share is scaled once.

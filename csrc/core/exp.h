@@ -9,29 +9,60 @@ namespace apex {
 
 inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 
-// Within 2 ulps.
-APEX_HD float exponential(float x) {
-#ifdef __CUDA_ARCH__
-  return expf(x);
-#else
-  // x = n ln 2 + r. Adding kRounder leaves n in the low bits; n times kLn2High is exact.
-  constexpr float kRounder = 0x1.8p23F;
-  constexpr float kLn2High = 0x1.62e4p-1F;  // NOLINT(modernize-use-std-numbers)
-  constexpr float kLn2Low = 0x1.7f7d1cp-20F;
-  x = x < -104 ? -104 : (x > 89 ? 89 : x);
-  const float shifted = x * kLog2E + kRounder;
-  const float n = shifted - kRounder;
-  const float r = x - n * kLn2High - n * kLn2Low;
-  float series = 1.F / 5040;
-  series = (((series * r + 1.F / 720) * r + 1.F / 120) * r + 1.F / 24) * r + 1.F / 6;
-  series = ((series * r + 0.5F) * r + 1) * r + 1;
-  // 2^n in two factors, so that results at either end of the range come out right.
-  const uint32_t biased = bit_cast<uint32_t>(shifted) - bit_cast<uint32_t>(kRounder) + 2 * 127;
-  return series * bit_cast<float>(biased / 2 << 23) * bit_cast<float>((biased - biased / 2) << 23);
-#endif
+// x = n ln 2 + r, where e^r is a short series. n times kLn2High is exact.
+template <class T>
+struct ExpConstants;
+
+// NOLINTBEGIN(modernize-use-std-numbers)
+template <>
+struct ExpConstants<float> {
+  using Bits = uint32_t;
+  static constexpr float kLeast = -104, kGreatest = 89;
+  static constexpr float kLn2High = 0x1.62e4p-1F, kLn2Low = 0x1.7f7d1cp-20F;
+  static constexpr int kDegree = 7;
+};
+
+template <>
+struct ExpConstants<double> {
+  using Bits = uint64_t;
+  static constexpr double kLeast = -746, kGreatest = 710;
+  static constexpr double kLn2High = 0x1.62e42feep-1, kLn2Low = 0x1.a39ef35793c76p-33;
+  static constexpr int kDegree = 13;
+};
+// NOLINTEND(modernize-use-std-numbers)
+
+// The terms of e^r from r^kPower on, divided by that power.
+template <int kPower, int64_t kFactorial, class T>
+T exp_series(T r) {
+  constexpr T kCoefficient = 1.0 / kFactorial;
+  if constexpr (kPower == ExpConstants<T>::kDegree) {
+    return kCoefficient;
+  } else {
+    return exp_series<kPower + 1, kFactorial*(kPower + 1)>(r) * r + kCoefficient;
+  }
 }
 
-APEX_HD double exponential(double x) { return std::exp(x); }
+// Within 2 ulps.
+template <std::floating_point T>
+APEX_HD T exponential(T x) {
+#ifdef __CUDA_ARCH__
+  return std::exp(x);
+#else
+  using C = ExpConstants<T>;
+  using Bits = typename C::Bits;
+  constexpr int kMantissa = std::numeric_limits<T>::digits - 1;
+  constexpr int kBias = std::numeric_limits<T>::max_exponent - 1;
+  constexpr T kRounder = Bits{3} << (kMantissa - 1);  // adding it leaves n in the low bits
+  x = x < C::kLeast ? C::kLeast : (x > C::kGreatest ? C::kGreatest : x);
+  const T shifted = x * std::numbers::log2e_v<T> + kRounder;
+  const T n = shifted - kRounder;
+  const T series = exp_series<0, 1>(x - n * C::kLn2High - n * C::kLn2Low);
+  // 2^n in two factors, so that results at either end of the range come out right.
+  const Bits biased = bit_cast<Bits>(shifted) - bit_cast<Bits>(kRounder) + Bits{2} * kBias;
+  return series * bit_cast<T>(biased / 2 << kMantissa) *
+         bit_cast<T>((biased - biased / 2) << kMantissa);
+#endif
+}
 
 // For x <= 0. Subnormal results become zero, and the error is about 2 + |x| ulps, which is what
 // the subtraction that formed x has cost already.
@@ -46,6 +77,9 @@ APEX_HD float softmax_exponential(float x) {
 #endif
 }
 
-APEX_HD double softmax_exponential(double x) { return std::exp(x); }
+APEX_HD double softmax_exponential(double x) {
+  constexpr double kLeast = -708;
+  return (x < kLeast ? 0. : 1.) * exponential(x < kLeast ? kLeast : x);
+}
 
 }  // namespace apex

@@ -14,7 +14,6 @@ namespace apex {
 namespace cub = CUB_NS_QUALIFIER;
 
 inline constexpr int kWarpSize = 32;
-inline constexpr size_t kMaxArgumentBytes = 32764;  // of one launch, since CUDA 12.1
 
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
@@ -89,7 +88,6 @@ class LaunchConfig {
 template <class Arguments>
 void launch(const Cuda& cuda, void (*kernel)(Arguments), const Grid& grid,
             const Arguments& arguments) {
-  static_assert(sizeof(Arguments) <= kMaxArgumentBytes);
   void* pointers[] = {const_cast<Arguments*>(&arguments)};
   check(cudaLaunchKernelExC(LaunchConfig(grid, cuda.stream).get(),
                             reinterpret_cast<const void*>(kernel), pointers));

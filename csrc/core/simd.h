@@ -6,6 +6,10 @@
 #include "core/backend.h"
 #include "type_shim.h"
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
 namespace apex::simd {
 
 // Flattening inlines the whole of `body`, so no wide instruction leaks into a shared function.
@@ -76,37 +80,68 @@ T fold(int64_t count, Combine combine, Term term, T identity = -T{0}, Meanwhile 
   return lanes[0];
 }
 
+// Converts whole vectors of fp16 with the instructions that compilers never choose for a loop, and
+// returns how many elements that was.
+#ifdef __x86_64__
+template <bool kWidens>
+[[gnu::noinline, gnu::target("avx2,f16c")]] int64_t convert_f16c(Half* stored, float* values,
+                                                                 int64_t count) {
+  constexpr int kLanes = 8;
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    auto* halves = reinterpret_cast<__m128i*>(stored + i);
+    if constexpr (kWidens) {
+      _mm256_storeu_ps(values + i, _mm256_cvtph_ps(_mm_loadu_si128(halves)));
+    } else {
+      _mm_storeu_si128(halves,
+                       _mm256_cvtps_ph(_mm256_loadu_ps(values + i), _MM_FROUND_TO_NEAREST_INT));
+    }
+  }
+  return i;
+}
+#endif
+
 // A run of elements of any dtype, seen as an array of T: the memory itself where it holds T,
 // otherwise `buffer`, which load() and store() convert to and from.
 template <std::floating_point T>
 class Window {
  public:
   Window() = default;
-  Window(const void* data, DType dtype, int64_t first, int64_t count, T* buffer)
+  Window(Isa isa, const void* data, DType dtype, int64_t first, int64_t count, T* buffer)
       : memory_(const_cast<char*>(static_cast<const char*>(data)) + first * size_of(dtype)),
         values_(dtype == kDTypeOf<T> ? static_cast<T*>(memory_) : buffer),
         count_(count),
-        dtype_(dtype) {}
+        dtype_(dtype),
+        isa_(isa) {}
 
   [[nodiscard]] T* values() const { return values_; }
 
   T* load() const {  // NOLINT(modernize-use-nodiscard): also called for its effect
     // Plain zeros would compile to a string instruction, whose start costs a quarter of a tile.
     if (dtype_ == DType::kAbsent) for_each(count_, [out = values_](int64_t i) { out[i] = -T{0}; });
-    convert([]<class S>(S& stored, T& value) { value = widen(stored); });
+    convert<true>();
     return values_;
   }
 
-  void store() const {
-    convert([]<class S>(S& stored, T& value) { stored = narrow<S>(value); });
-  }
+  void store() const { convert<false>(); }
 
  private:
-  template <class Convert>
-  void convert(Convert element) const {
+  template <bool kWidens>
+  void convert() const {
     dispatch<sizeof(T) / 2>(dtype_, [&]<class S>(Type<S>) {
-      for_each(count_, [element, stored = static_cast<S*>(memory_), values = values_](int64_t i) {
-        element(stored[i], values[i]);
+      auto* stored = static_cast<S*>(memory_);
+      int64_t done = 0;
+#ifdef __x86_64__
+      if constexpr (std::same_as<S, Half> && std::same_as<T, float>) {
+        if (isa_ != Isa::kBaseline) done = convert_f16c<kWidens>(stored, values_, count_);
+      }
+#endif
+      for_each(count_ - done, [stored = stored + done, values = values_ + done](int64_t i) {
+        if constexpr (kWidens) {
+          values[i] = widen(stored[i]);
+        } else {
+          stored[i] = narrow<S>(values[i]);
+        }
       });
     });
   }
@@ -115,6 +150,7 @@ class Window {
   T* values_;
   int64_t count_;
   DType dtype_;
+  Isa isa_;
 };
 
 }  // namespace apex::simd

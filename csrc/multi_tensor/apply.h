@@ -1,5 +1,5 @@
 // multi_tensor_apply: runs an element-wise op over any number of tensors. The traversals
-// (apply_cuda.cu, apply_cpu.cpp) own chunks, alignment, tails and dtypes; an op owns the maths.
+// (apply_cuda.cuh, apply_cpu.h) own chunks, alignment, tails and dtypes; an op owns the maths.
 //
 // An op derives from Elementwise<...>, and its operator()(Tile&) gets a few elements of one row:
 //   Tile::Value            float, or double if an operand is fp64
@@ -8,7 +8,7 @@
 //   tile.fold(combine, f)  combines what f returns
 //   tile.each_of<k...>(f)  calls f(the element's index in its row, operand k, ...)
 //   tile.share_block_maximum<k>()  gives each element the largest operand k of its block
-// An op that reduces names its Norm and returns Terms. Each op is listed in instances.h.
+// An op that reduces names its Norm and returns Terms. Each op is listed in csrc/instances/.
 #pragma once
 
 #include <algorithm>
@@ -58,6 +58,7 @@ enum Access : uint8_t {
 
 constexpr Access operator|(Access a, Access b) { return static_cast<Access>(int{a} | int{b}); }
 
+// kPerBlock operands come last, and all point to one array: [blocks][those operands].
 inline constexpr int kBlockSize = 32;
 
 // The dtypes of a row's operands, a byte each. Those that are not named are fp32.
@@ -105,6 +106,7 @@ struct Elementwise {
   static constexpr int kMinBlocks =
       0;  // per multiprocessor, if an op would take too many registers
   static constexpr bool kTakesFp64 = true;
+  static constexpr bool kSinglePass = false;  // it calls each() once, and last
   // The dtype combinations that get vector accesses on the GPU. All others work too.
   using FastTypes = Signatures<signature(kF32), signature(kF16), signature(kBF16)>;
 
@@ -115,6 +117,14 @@ struct Elementwise {
 
   APEX_HD static constexpr bool any_has(Access access) { return ((kAccess & access) || ...); }
 
+  // How many operands before `end` have the access.
+  APEX_HD static constexpr int count(Access access, int end = kOperands) {
+    int k = 0;
+    int total = 0;
+    ((total += k++ < end && (kAccess & access) != 0), ...);
+    return total;
+  }
+
   // A skipped row is neither read nor written.
   template <class T>
   [[nodiscard]] APEX_HD bool skips(int /*row*/) const {
@@ -124,6 +134,15 @@ struct Elementwise {
 
 template <class Op>
 using Rows = std::span<const Row<Op::kOperands>>;
+
+template <class Op, Signature kTypes>
+bool has_types(const Row<Op::kOperands>& row) {
+  for (int k = 0; k < Op::kOperands; ++k) {
+    const bool is_absent = Op::has(kOptional, k) && row.dtype[k] == DType::kAbsent;
+    if (!is_absent && row.dtype[k] != dtype_of(kTypes, k)) return false;
+  }
+  return true;
+}
 
 struct L2Norm {
   using Combine = Sum;
@@ -251,10 +270,12 @@ void apply(const Cpu& cpu, const Op& op, Rows<Op> rows, const Reduction<Op>& red
 template <class Op>
 void apply(const Cuda& cuda, const Op& op, Rows<Op> rows, const Reduction<Op>& reduction = {});
 
-// Calls task(0) ... task(count - 1) on the device, for scalar work such as step counts. The task
-// is a kernel argument, so it holds at most kMaxTaskBytes.
-inline constexpr size_t kMaxTaskBytes = 32000;
+// The sizes of a kernel argument. Launching the largest takes the host three times as long.
+inline constexpr size_t kSmallLaunchBytes = 4096;
+inline constexpr size_t kLargeLaunchBytes = 32764;  // the limit since CUDA 12.1
 
+// Calls task(0) ... task(count - 1) on the device, for scalar work such as step counts. The task
+// is the kernel's argument.
 template <class Task>
 void run_each(const Cpu& /*cpu*/, const Task& task, int count) {
   for (int i = 0; i < count; ++i) task(i);

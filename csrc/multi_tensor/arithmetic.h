@@ -64,7 +64,7 @@ struct Lerp {
 
 // Puts a number for each row on the device, through a kernel argument as the rows themselves go.
 struct Upload {
-  static constexpr int kCapacity = kMaxTaskBytes / sizeof(double);
+  static constexpr int kCapacity = kSmallLaunchBytes / sizeof(double) - 1;
 
   double* destination;
   double values[kCapacity];
@@ -88,6 +88,7 @@ const double* upload(const Backend& backend, std::span<const double> values, dou
 template <class Rule, Access... kArguments>
 struct InPlace : Elementwise<kUpdate, kArguments...> {
   static constexpr int kElements = 8;
+  static constexpr bool kSinglePass = true;
   using FastTypes =
       Signatures<signature(kF32), signature(kF16, kF16, kF16), signature(kBF16, kBF16, kBF16),
                  signature(kF32, kF16), signature(kF32, kBF16)>;
@@ -101,7 +102,15 @@ struct InPlace : Elementwise<kUpdate, kArguments...> {
     if constexpr (sizeof...(kArguments) > 0) {
       if (tile.dtype(sizeof...(kArguments)) == DType::kAbsent) {
         const T value = numbers != nullptr ? static_cast<T>(numbers[tile.row]) : number.get<T>();
-        tile.each([value](auto&... operands) { last_of(operands...) = value; });
+        // A GPU would rather not hold the rule's code twice.
+        if constexpr (!Tile::kOnCpu) {
+          tile.each([value](auto&... operands) { last_of(operands...) = value; });
+        } else {
+          return tile.each([value, rule = rule](T& x, auto... arguments) {
+            last_of(arguments...) = value;
+            x = rule(x, arguments...);
+          });
+        }
       }
     }
     tile.each([rule = rule](T& x, auto... arguments) { x = rule(x, arguments...); });
@@ -121,6 +130,7 @@ struct InPlace : Elementwise<kUpdate, kArguments...> {
 // Converts as it goes.
 struct Copy : Elementwise<kWrite, kRead> {
   static constexpr int kElements = 8;
+  static constexpr bool kSinglePass = true;
   using FastTypes = Casts;
 
   template <class Tile, class T = typename Tile::Value>

@@ -19,6 +19,7 @@ APEX_HD void flag_non_finite(Tile& tile, int32_t* flag, Pick pick) {
 // out = in * factor
 struct Scale : Elementwise<kRead, kWrite> {
   static constexpr int kElements = 8;
+  static constexpr bool kSinglePass = true;
   using FastTypes = Casts;
 
   Scalar factor;
@@ -40,6 +41,7 @@ struct Scale : Elementwise<kRead, kWrite> {
 // out = a * x + b * y
 struct Axpby : Elementwise<kRead, kRead, kWrite> {
   static constexpr int kElements = 8;
+  static constexpr bool kSinglePass = true;
   using FastTypes = Signatures<signature(kF32), signature(kF16), signature(kBF16),
                                signature(kF16, kF16, kF16), signature(kBF16, kBF16, kBF16)>;
 
@@ -91,6 +93,7 @@ APEX_HD T clip_factor(T norm, T max_norm) {
 // Scales x so that a list whose norm was `norm` has at most `max_norm`.
 struct Clip : Elementwise<kUpdate> {
   static constexpr int kElements = 8;
+  static constexpr bool kSinglePass = true;
 
   Scalar norm;
   Scalar max_norm;

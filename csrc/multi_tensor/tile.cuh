@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "core/pack.cuh"
-#include "multi_tensor/apply.h"
+#include "multi_tensor/table.cuh"
 
 namespace apex::multi_tensor {
 
@@ -38,8 +38,7 @@ class ThreadTile {
   static constexpr bool kOnCpu = false;
   const int row;
 
-  __device__ ThreadTile(const Row<Op::kOperands>& tensors, int row, int64_t chunk_begin,
-                        AccessType access)
+  __device__ ThreadTile(const Entry<Op>& tensors, int row, int64_t chunk_begin, AccessType access)
       : row(row), tensors_(tensors), first_(chunk_begin + threadIdx.x * kLanes), access_(access) {}
 
   __device__ DType dtype(int operand) const {
@@ -119,7 +118,7 @@ class ThreadTile {
     for (int k = 0; k < Op::kOperands; ++k) {
       if (!Op::has(access, k) || Op::has(kPerBlock, k)) continue;
       const auto visit = [&]<class S>(Type<S>) {
-        S* const first = static_cast<S*>(tensors_.data[k]) + first_;
+        S* const first = static_cast<S*>(tensors_.data[Entry<Op>::slot(k)]) + first_;
 #pragma unroll
         for (int i = 0; i < Op::kElements; i += kLanes) {
           if (access_.covers(i)) body(k, i, first + i * kBlockThreads);
@@ -138,11 +137,13 @@ class ThreadTile {
 #pragma unroll
     for (int k = 0; k < Op::kOperands; ++k) {
       if (!Op::has(access, k) || !Op::has(kPerBlock, k)) continue;
-      auto* const first =
-          static_cast<BFloat16*>(tensors_.data[k]) + static_cast<uint64_t>(first_) / kBlockSize;
+      constexpr int kStride = Op::count(kPerBlock);
+      auto* const first = static_cast<BFloat16*>(tensors_.data[Entry<Op>::slot(k)]) +
+                          static_cast<uint64_t>(first_) / kBlockSize * kStride +
+                          Op::count(kPerBlock, k);
 #pragma unroll
       for (int i = 0; i < Op::kElements; i += kLanes) {
-        if (access_.covers(i)) body(k, i, first + i * (kBlockThreads / kBlockSize));
+        if (access_.covers(i)) body(k, i, first + i * (kBlockThreads / kBlockSize) * kStride);
       }
     }
   }
@@ -152,7 +153,7 @@ class ThreadTile {
     body(values_[k][i]...);
   }
 
-  const Row<Op::kOperands>& tensors_;
+  const Entry<Op>& tensors_;
   const int64_t first_;
   const AccessType access_;
   T values_[Op::kOperands][Op::kElements] = {};

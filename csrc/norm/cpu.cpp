@@ -1,5 +1,5 @@
 // The norms on the CPU. A row is read from memory once; its later passes run from the cache.
-#include <vector>
+#include <memory>
 
 #include "core/reduce.h"
 #include "core/simd.h"
@@ -17,22 +17,24 @@ constexpr int64_t kMinRowsPerBlock = 8;
 template <class T>
 class RowBuffers {
  public:
-  RowBuffers(int64_t width, int count) : width_(width), memory_(width * count) {}
+  RowBuffers(Isa isa, int64_t width, int count)
+      : isa_(isa), width_(width), memory_(std::make_unique_for_overwrite<T[]>(width * count)) {}
 
-  T* operator[](int slot) const { return memory_.data() + slot * width_; }
+  T* operator[](int slot) const { return memory_.get() + slot * width_; }
 
   [[nodiscard]] simd::Window<T> window(int slot, const Matrix& matrix, int64_t row) const {
-    return {matrix.data, matrix.dtype, row * matrix.stride, width_, (*this)[slot]};
+    return {isa_, matrix.data, matrix.dtype, row * matrix.stride, width_, (*this)[slot]};
   }
 
  private:
+  Isa isa_;
   int64_t width_;
-  mutable std::vector<T> memory_;
+  std::unique_ptr<T[]> memory_;
 };
 
 template <class T>
 struct Affine {
-  Affine(Isa isa, const Problem& problem) : buffers(problem.width, 2) {
+  Affine(Isa isa, const Problem& problem) : buffers(isa, problem.width, 2) {
     simd::run(isa, [&] {
       const T* weight = buffers.window(0, {problem.weight}, 0).load();
       const T offset = problem.zero_centered || !problem.weight ? 1 : 0;
@@ -162,9 +164,10 @@ void backward_row(const Backward& problem, const Affine<T>& affine, const RowBuf
 }
 
 template <class T>
-void store_column_sums(const T* partials, int64_t blocks, int64_t width, const Vector& result) {
+void store_column_sums(Isa isa, const T* partials, int64_t blocks, int64_t width,
+                       const Vector& result) {
   if (!result) return;
-  const RowBuffers<T> buffers(width, 1);
+  const RowBuffers<T> buffers(isa, width, 1);
   const auto total = buffers.window(0, {result}, 0);
   T* out = total.values();
   std::copy_n(partials, width, out);
@@ -181,7 +184,7 @@ void run(const Cpu& cpu, const Forward& problem) {
     const Affine<T> affine(cpu.isa, problem);
     const int64_t grain = ceil_div(kMinElementsPerThread, problem.width);
     cpu.parallel_for(problem.rows, grain, [&](int64_t begin, int64_t end) {
-      const RowBuffers<T> buffers(problem.width, 2);
+      const RowBuffers<T> buffers(cpu.isa, problem.width, 2);
       simd::run(cpu.isa, [&] {
         for (int64_t row = begin; row < end; ++row) forward_row(problem, affine, buffers, row);
       });
@@ -198,7 +201,7 @@ void run(const Cpu& cpu, const Backward& problem) {
     const int64_t blocks = ceil_div(problem.rows, block_rows);
     T* partials = cpu.scratch.allocate<T>(blocks * 2 * width);
     cpu.parallel_for(blocks, 1, [&](int64_t begin, int64_t end) {
-      const RowBuffers<T> buffers(width, 2);
+      const RowBuffers<T> buffers(cpu.isa, width, 2);
       std::fill(partials + begin * 2 * width, partials + end * 2 * width, T{0});
       simd::run(cpu.isa, [&] {
         for (int64_t row = begin * block_rows; row < std::min(end * block_rows, problem.rows);
@@ -208,8 +211,8 @@ void run(const Cpu& cpu, const Backward& problem) {
       });
     });
     simd::run(cpu.isa, [&] {
-      store_column_sums(partials, blocks, width, problem.dweight);
-      store_column_sums(partials + width, blocks, width, problem.dbias);
+      store_column_sums(cpu.isa, partials, blocks, width, problem.dweight);
+      store_column_sums(cpu.isa, partials + width, blocks, width, problem.dbias);
     });
   });
 }

@@ -25,8 +25,7 @@ struct Lamb : Rule<2> {
   };
 };
 
-using LambTypes = PlainTypes<signature(kF32, kF32, kF16, kBF16, kBF16),
-                             signature(kBF16, kBF16, DType::kBits16, kBF16, kBF16)>;
+using LambTypes = PlainTypes<signature(kF32, kF32, kF16, kBF16, kBF16)>;
 
 struct LambMoments : RuleOp<Lamb, kRead, kRead, kOptionalRead, kUpdate, kUpdate> {
   using Norm = multi_tensor::L2Norm;
@@ -73,15 +72,31 @@ struct LambWeights : RuleOp<Lamb, kUnused, kUpdate, kOptionalUpdate, kRead, kRea
   }
 };
 
-template <class Backend>
-void update(const Backend& backend, const Batch<Lamb>& batch, const Gradients& gradients) {
-  auto* norms = backend.scratch.template allocate<double>(2 * batch.rows.size());
-  const multi_tensor::Reduction<LambMoments> reduction(
-      backend, batch.rows, {.per_row = norms, .overflow = gradients.overflow});
-  const auto* plans = prepare(backend, batch, gradients);
-  multi_tensor::apply(backend, LambMoments{{{}, plans}, batch.compact}, batch.rows, reduction);
-  if (batch.join_shards) batch.join_shards(norms, LambMoments::kTerms, TensorNorm::kL2);
-  multi_tensor::apply(backend, LambWeights{{{}, plans}, norms}, batch.rows);
-}
+template <>
+class Updater<Lamb> {
+ public:
+  template <class Backend>
+  Updater(const Backend& backend, const Batch<Lamb>& batch)
+      : batch_(batch),
+        plans_(backend.scratch.template allocate<PlanSlot<Lamb>>(batch.rows.size())),
+        norms_(backend.scratch.template allocate<double>(LambMoments::kTerms * batch.rows.size())),
+        reduction_(backend, batch.rows, {.per_row = norms_}) {}
+
+  template <class Backend>
+  void run(const Backend& backend, const Gradients& gradients) {
+    reduction_.outputs.overflow = gradients.overflow;
+    prepare(backend, batch_, gradients, plans_);
+    multi_tensor::apply(backend, LambMoments{{{}, plans_}, batch_.compact}, batch_.rows,
+                        reduction_);
+    if (batch_.join_shards) batch_.join_shards(norms_, LambMoments::kTerms, TensorNorm::kL2);
+    multi_tensor::apply(backend, LambWeights{{{}, plans_}, norms_}, batch_.rows);
+  }
+
+ private:
+  const Batch<Lamb>& batch_;
+  PlanSlot<Lamb>* plans_;
+  double* norms_;
+  multi_tensor::Reduction<LambMoments> reduction_;
+};
 
 }  // namespace apex::optim

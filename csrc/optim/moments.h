@@ -85,12 +85,12 @@ struct Int8Moments {
 
   static int64_t blocks(int64_t numel) { return ceil_div(numel, multi_tensor::kBlockSize); }
 
-  // `scales` is [2][blocks].
+  // `scales` is [blocks][2].
   static multi_tensor::Row<kFirstScale + 2> with_scales(const multi_tensor::Row<kFirstScale>& row,
                                                         BFloat16* scales) {
     auto result = row.operands(0, 1, 2, 3, 4, 5, 0, 0);
     for (int k = 0; k < 2; ++k) {
-      result.data[kFirstScale + k] = scales + k * blocks(row.numel);
+      result.data[kFirstScale + k] = scales;
       result.dtype[kFirstScale + k] = DType::kBFloat16;
     }
     return result;

@@ -60,7 +60,7 @@ void reduce_rows(const Cpu& cpu, const Op& op, const Rows& rows) {
     State state;
     for (int64_t first = begin; first < end && !op.skips(row); first += kCpuRunLength) {
       const int size = static_cast<int>(std::min(kCpuRunLength, end - first));
-      const simd::Window<T> window(rows.start<S>(row), kDTypeOf<S>, first, size, buffer);
+      const simd::Window<T> window(cpu.isa, rows.start<S>(row), kDTypeOf<S>, first, size, buffer);
       op.add(state, CacheRun<T>{window.load(), size, first});
     }
     if (partials == nullptr) return op.finish(row, state);

@@ -13,6 +13,7 @@ def clip_grad_norm_(
     max_norm: float | Tensor,
     norm_type: float | str = 2.0,
     error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
     *,
     grad_norm_group: GradNormGroup = None,
 ) -> Tensor:
@@ -20,6 +21,7 @@ def clip_grad_norm_(
 
     Returns the norm before clipping. Only ``error_if_nonfinite`` waits for the GPU. The norm of
     DTensors is global, and a plain tensor; docs/distributed.md explains `grad_norm_group`.
+    `foreach` is ignored.
     """
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     # Plain tensors are whole unless said otherwise, as in torch; but FSDP1's are known not to be.

@@ -1,0 +1,1 @@
+#include "instances/bfloat16_moments.cpp"

@@ -1,0 +1,1 @@
+#include "instances/int8_moments.cpp"
