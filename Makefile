@@ -7,10 +7,16 @@ RUN = PATH="$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts
       PYTHONPATH="$(CURDIR):$(CURDIR)/toplevel$${PYTHONPATH:+:$$PYTHONPATH}"
 INSTALL = $(PYTHON) -m pip install --quiet --disable-pip-version-check
 
-SOURCES := $(shell find csrc -type f)
-TORCH_FREE_HOST_SOURCES := $(filter-out csrc/bindings/%,$(filter %.cpp,$(SOURCES)))
+SOURCES := $(shell find csrc -type f) $(wildcard tests/*.cpp tests/*.cu)
+KERNEL_TESTS := tests/test_drawn_*.py \
+    tests/test_compact_state.py::test_groups_of_each_format_step_as_they_would_alone \
+    tests/test_compact_state.py::test_a_checkpoint_loads_into_any_format \
+    tests/test_muon.py::test_groups_layouts_and_adamw_beside
+WALK_TESTS := tests/test_optimizer_*.py tests/test_lists.py tests/test_foreach.py
+TORCH_FREE_HOST_SOURCES := $(filter-out csrc/bindings/% tests/%,$(filter %.cpp,$(SOURCES)))
 
-.PHONY: build demo test test-clients test-install bench lint format requirements lint-requirements
+.PHONY: build demo test test-clients test-install sanitize sanitize-cpu sanitize-cuda bench
+.PHONY: lint format requirements lint-requirements
 
 build: requirements
 	$(RUN) $(PYTHON) setup.py --quiet build_ext --inplace
@@ -33,6 +39,27 @@ test-clients: build
 
 test-install: requirements
 	$(RUN) $(PYTHON) -m pytest tests/install $(ARGS)
+
+sanitize: sanitize-cpu sanitize-cuda
+
+# A build of its own, in which any finding stops the run. Python itself is not free of leaks.
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all
+sanitize-cpu: requirements
+	APEX_CPU_ONLY=1 CFLAGS="$(SANITIZERS)" CXXFLAGS="$(SANITIZERS)" \
+	    $(RUN) $(PYTHON) setup.py --quiet build --build-base build/sanitize --build-lib build/sanitize/lib
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	    ASAN_OPTIONS=detect_leaks=0 $(RUN) $(PYTHON) -m pytest --capture=sys \
+	    -o pythonpath="build/sanitize/lib ." -k "not cuda" $(KERNEL_TESTS) $(WALK_TESTS) $(ARGS)
+
+# initcheck has to watch torch's kernels too, or it would not see what they write.
+CUDA_TOOLS := memcheck racecheck initcheck
+sanitize-cuda: build
+	nvcc -shared -Xcompiler=-fPIC tests/padded_allocator.cu -o build/padded_allocator.so
+	for tool in $(CUDA_TOOLS); do \
+	    CUDA_ALLOCATOR=build/padded_allocator.so DRAWS=$${DRAWS:-0.2} $(RUN) compute-sanitizer \
+	    --error-exitcode 1 --tool $$tool $$([ $$tool = initcheck ] || echo --kernel-name kns=apex) \
+	    $(PYTHON) -m pytest -k cuda $(KERNEL_TESTS) $(ARGS) || exit; \
+	done
 
 bench: build
 	$(RUN) $(PYTHON) -m benchmarks $(ARGS)

@@ -1,7 +1,15 @@
+import os
+
 import pytest
 import torch
 from cluster import Cluster
 from support import needs_gpu
+
+
+def pytest_configure():
+    if library := os.environ.get("CUDA_ALLOCATOR"):  # from `make sanitize`
+        allocator = torch.cuda.memory.CUDAPluggableAllocator(library, "allocate", "release")
+        torch.cuda.memory.change_current_allocator(allocator)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])

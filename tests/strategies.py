@@ -2,8 +2,10 @@
 
 They repeat the same examples in every run, and report a failure as it was drawn. DRAWS=20 runs
 twenty times as many, new ones each time, and shrinks a failure to its smallest form.
+DRAWS=0.1 runs a tenth.
 """
 
+import math
 import os
 from dataclasses import dataclass
 
@@ -12,14 +14,14 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from support import DTYPES
 
-DRAWS = int(os.environ.get("DRAWS", "0"))
+DRAWS = float(os.environ.get("DRAWS", "1"))
 
 
 def examples(count, **options):
     return settings(
-        max_examples=count * max(DRAWS, 1),
-        derandomize=not DRAWS,
-        phases=[Phase.generate, Phase.shrink] if DRAWS else [Phase.generate],
+        max_examples=math.ceil(count * DRAWS),
+        derandomize=DRAWS <= 1,
+        phases=[Phase.generate, Phase.shrink] if DRAWS > 1 else [Phase.generate],
         database=None,
         deadline=None,
         suppress_health_check=list(HealthCheck),
