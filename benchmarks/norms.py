@@ -2,6 +2,7 @@
 
 import importlib.util
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -173,10 +174,23 @@ def case(work: Workload, device: str, prefix: str = "", **details) -> Case:
     return Case(prefix + work.name, contenders, **details)
 
 
+def shares_for(work: Workload) -> tuple[float, float] | None:
+    """Those of the nearest case in TARGETS that is no larger. Unaligned widths go together."""
+    neighbours = [
+        (abs(math.log(width / work.width)), -rows, shares)
+        for (rows, width), shares in TARGETS.items()
+        if rows * width <= work.rows * work.width
+        and (
+            width % 8 != 0 if work.width % 8 else width % 8 == 0 and 0.5 <= width / work.width <= 2
+        )
+    ]
+    return min(neighbours)[-1] if neighbours else None
+
+
 def device_case(work: Workload, prefix: str = "") -> Case:
     def limit(result: Result) -> float:
         level = level_with_peers(result)
-        shares = TARGETS.get((work.rows, work.width))
+        shares = shares_for(work)
         return min(level, result.floor / shares[work.backward]) if shares else level
 
     return case(work, "cuda", prefix, floor_bytes=work.floor_bytes, metric="device", limit=limit)

@@ -292,7 +292,8 @@ def corners(device: str, label: str, model: TensorSet) -> Iterator[Case]:
     }
     for kind, recipe in recipes.items():
         yield step_case(f"sweep sets {kind} {label}", model, device, recipe, level_with_peers)
-    for kind, (size, _, ours, theirs) in LIST_OPERATIONS.items():
+    for kind in ("l2norm", "clip_grad_norm_"):  # torch scales in place only; lists.py has that
+        size, _, ours, theirs = LIST_OPERATIONS[kind]
         name = f"sweep sets {kind} {label}"
         yield case(name, model, device, size, level_with_peers, apex=ours, torch=theirs)
 
