@@ -180,7 +180,7 @@ def flashoptim_step(recipe: Recipe, model: TensorSet, device: str) -> Call:
 
     params, quantize = model.params(device, recipe.dtype), recipe.state_dtype == torch.int8
     optimizer = FlashAdamW(
-        params,
+        [p.requires_grad_() for p in params],  # or it would skip them
         **recipe.options,
         quantize=quantize,
         compress_state_dict=quantize,

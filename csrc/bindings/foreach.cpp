@@ -17,7 +17,8 @@ using py::handle;
 // A list with an item for each tensor, or one item for them all. Items are tensors or numbers.
 class Argument {
  public:
-  Argument(handle object, const char* name, int64_t length) : name(name), object_(object) {
+  Argument(handle object, const char* name, int64_t length)
+      : name(name), object_(object), shared_(as_tensor(object)) {
     if (!PyList_Check(object.ptr()) && !PyTuple_Check(object.ptr())) return;
     items_.emplace(object);
     TORCH_CHECK_VALUE(items_->size() == length, name, " has ", items_->size(),
@@ -26,6 +27,10 @@ class Argument {
 
   [[nodiscard]] bool is_list() const { return items_.has_value(); }
   handle operator[](int64_t i) const { return items_ ? (*items_)[i] : object_; }
+  // Null for a number.
+  [[nodiscard]] const Tensor* tensor(int64_t i) const {
+    return items_ ? as_tensor((*items_)[i]) : shared_;
+  }
   [[gnu::always_inline]] void look_ahead(int64_t i, bool reads_sizes) const {
     if (items_) bindings::look_ahead(*items_, i, reads_sizes);
   }
@@ -34,6 +39,7 @@ class Argument {
 
  private:
   handle object_;
+  const Tensor* shared_;
   std::optional<Items> items_;
 };
 
@@ -110,7 +116,7 @@ class ListCall {
 #pragma GCC unroll 3
     for (int k = 0; k < kOperands; ++k) {
       arguments_[k].look_ahead(i, has_pairs_);
-      const Tensor* tensor = as_tensor(arguments_[k][i]);
+      const Tensor* tensor = arguments_[k].tensor(i);
       const bool optional = Op::has(multi_tensor::kOptional, k);
       if (tensor == nullptr) {
         if (!optional) throw OperandError{k, "is not a tensor"};
@@ -149,7 +155,7 @@ class ListCall {
 
   void call_aten(int64_t i, const char* method, const py::dict& keywords, bool on_empty) const {
     const auto item = [&](int k) {
-      const Tensor* tensor = as_tensor(arguments_[k][i]);
+      const Tensor* tensor = arguments_[k].tensor(i);
       if (!on_empty || tensor == nullptr)
         return py::reinterpret_borrow<py::object>(arguments_[k][i]);
       return py::cast(

@@ -24,9 +24,12 @@ bool fits(const Row<Op::kOperands>& row) {
   return excess == 0;
 }
 
+// Most rows take the path of the one before, which is the `guess`.
 template <class Op, Signature... kTypes>
-uint8_t choose_path(const Row<Op::kOperands>& row, Signatures<kTypes...>) {
+uint8_t choose_path(const Row<Op::kOperands>& row, uint8_t guess, Signatures<kTypes...>) {
   [[maybe_unused]] uint8_t path = 0;
+  if (((guess == path++ && fits<Op, kTypes>(row)) || ...)) return guess;
+  path = 0;
   if (((fits<Op, kTypes>(row) || (++path, false)) || ...)) return path;
   return row.math_dtype() == DType::kFloat64 ? kDoublePath : kScalarPath;
 }
@@ -150,14 +153,16 @@ Progress apply_some(const Cuda& cuda, const Op& op, Rows<Op> all, const Reductio
   const Rows<Op> rows =
       all.subspan(done.rows, std::min<size_t>(table.kCapacity, all.size() - done.rows));
   bool has_doubles = false;
+  uint8_t path = 0;
   for (Entry<Op>* entry = table.entries; const auto& row : rows) {
     for (int k = 0; k < Op::kOperands; ++k) {
       if (Op::has(kUpdate, k)) entry->data[entry->slot(k)] = row.data[k];
       entry->dtype[k] = row.dtype[k];
     }
     entry->last_chunk_size = (row.numel - 1) % kChunkSize<Op, Cuda> + 1;
-    entry->path = choose_path<Op>(row, typename Op::FastTypes{});
-    has_doubles |= entry++->path == kDoublePath;
+    entry->path = path = choose_path<Op>(row, path, typename Op::FastTypes{});
+    has_doubles |= path == kDoublePath;
+    ++entry;
   }
   launch_rows<float>(cuda, table, rows);
   if constexpr (Op::kTakesFp64) {

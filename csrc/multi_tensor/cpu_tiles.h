@@ -174,7 +174,7 @@ class DirectTile {
 
   // A body that returns a term writes nothing.
   template <class Body, int... k>
-  auto by_index(Body body, std::integer_sequence<int, k...> /*operands*/) const {
+  [[nodiscard]] auto by_index(Body body, std::integer_sequence<int, k...> /*operands*/) const {
     return [body, ... stored = start<k>()](int64_t i) {
       float values[] = {(Op::has(kRead, k) ? widen(stored[i]) : 0)...};
       if constexpr (std::is_void_v<decltype(body(values[k]...))>) {

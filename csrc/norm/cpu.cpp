@@ -1,5 +1,5 @@
 // The norms on the CPU. A row is read from memory once; its later passes run from the cache.
-#include <memory>
+#include <vector>
 
 #include "core/reduce.h"
 #include "core/simd.h"
@@ -18,9 +18,9 @@ template <class T>
 class RowBuffers {
  public:
   RowBuffers(Isa isa, int64_t width, int count)
-      : isa_(isa), width_(width), memory_(std::make_unique_for_overwrite<T[]>(width * count)) {}
+      : isa_(isa), width_(width), memory_(width * count) {}
 
-  T* operator[](int slot) const { return memory_.get() + slot * width_; }
+  T* operator[](int slot) const { return memory_.data() + slot * width_; }
 
   [[nodiscard]] simd::Window<T> window(int slot, const Matrix& matrix, int64_t row) const {
     return {isa_, matrix.data, matrix.dtype, row * matrix.stride, width_, (*this)[slot]};
@@ -29,7 +29,7 @@ class RowBuffers {
  private:
   Isa isa_;
   int64_t width_;
-  std::unique_ptr<T[]> memory_;
+  mutable std::vector<T> memory_;
 };
 
 template <class T>

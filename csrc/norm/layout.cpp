@@ -106,10 +106,12 @@ int resident_row_blocks(const Workload& work, int teams_per_block, int64_t limit
 
 Layout backward_layout(const Workload& work, int most_shares, int staged_bytes, const Gpu& gpu) {
   const Candidate two = backward_candidate(work, 2, staged_bytes, gpu);
-  if (most_shares == 2) return two.layout;
-  // Three shares spend fewer instructions on a row (95% against 75% at width 8200).
+  if (most_shares == 2 || work.rows <= two.resident_rows) return two.layout;
+  // Two are a little faster, unless they leave much of a multiprocessor idle (83% against 91% at
+  // width 8200, forward plus backward). Teams of under four threads would write parts of sectors.
   const Candidate three = backward_candidate(work, 3, staged_bytes, gpu);
-  return (two.resident_rows > three.resident_rows ? two : three).layout;
+  const bool pays = three.resident_rows > two.resident_rows && three.layout.team_threads >= 4;
+  return (pays ? three : two).layout;
 }
 
 }  // namespace apex::norm

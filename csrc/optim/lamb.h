@@ -21,7 +21,7 @@ struct Lamb : Rule<2> {
         : Adam::Formula<T>(options.adam, step),
           uses_trust_ratio(options.always_trust_ratio || options.adam.weight_decay != 0) {}
 
-    bool uses_trust_ratio;
+    T uses_trust_ratio;  // a bool would leave padding, which initcheck sees a wide load read
   };
 };
 
@@ -62,7 +62,7 @@ struct LambWeights : RuleOp<Lamb, kUnused, kUpdate, kOptionalUpdate, kRead, kRea
     const auto formula = plan_of<T>(tile.row).formula;
     const T weight_norm = norms[2 * tile.row];
     const T update_norm = norms[2 * tile.row + 1];
-    const bool scaled = formula.uses_trust_ratio && weight_norm != 0 && update_norm != 0;
+    const bool scaled = formula.uses_trust_ratio != 0 && weight_norm != 0 && update_norm != 0;
     const T lr = formula.lr() * (scaled ? weight_norm / update_norm : 1);
     join_weights(tile);
     tile.each([formula, lr](T&, T& weight, T&, T first, T second) {
