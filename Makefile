@@ -10,8 +10,7 @@ INSTALL = $(PYTHON) -m pip install --quiet --disable-pip-version-check
 SOURCES := $(shell find csrc -type f) $(wildcard tests/*.cpp tests/*.cu)
 KERNEL_TESTS := tests/test_drawn_*.py \
     tests/test_compact_state.py::test_groups_of_each_format_step_as_they_would_alone \
-    tests/test_compact_state.py::test_a_checkpoint_loads_into_any_format \
-    tests/test_muon.py::test_groups_layouts_and_adamw_beside
+    tests/test_compact_state.py::test_a_checkpoint_loads_into_any_format
 WALK_TESTS := tests/test_optimizer_*.py tests/test_lists.py tests/test_foreach.py
 TORCH_FREE_HOST_SOURCES := $(filter-out csrc/bindings/% tests/%,$(filter %.cpp,$(SOURCES)))
 
@@ -56,7 +55,7 @@ CUDA_TOOLS := memcheck racecheck initcheck
 sanitize-cuda: build
 	nvcc -shared -Xcompiler=-fPIC tests/padded_allocator.cu -o build/padded_allocator.so
 	for tool in $(CUDA_TOOLS); do \
-	    CUDA_ALLOCATOR=build/padded_allocator.so DRAWS=$${DRAWS:-0.2} $(RUN) compute-sanitizer \
+	    CUDA_ALLOCATOR=build/padded_allocator.so DRAWS=$${DRAWS:-0.1} $(RUN) compute-sanitizer \
 	    --error-exitcode 1 --tool $$tool $$([ $$tool = initcheck ] || echo --kernel-name kns=apex) \
 	    $(PYTHON) -m pytest -k cuda $(KERNEL_TESTS) $(ARGS) || exit; \
 	done

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from rig import Rig, build, random_params, snapshot, train
+from rig import Rig, build, full_weight, random_params, snapshot, train
 from support import (
     DTYPES,
     PERIOD,
@@ -73,8 +73,18 @@ def test_a_step_is_the_exact_one_but_for_rounding_the_moments(device, kind, stat
 
 @each_use
 def test_more_tensors_than_one_launch_holds(device, kind, state_dtype):
-    shapes = [(2100,), *[(40,)] * 9] * 50
-    check_against_exact_moments(kind, state_dtype, random_params(device, shapes, torch.bfloat16))
+    def weights_after_steps(copies):
+        torch.manual_seed(0)
+        originals = random_params(device, [(2100,), (40,)], torch.bfloat16)
+        params = [p.clone() for p in originals * copies]
+        for p, grad in zip(params, [torch.randn_like(p) for p in originals] * copies, strict=True):
+            p.grad = grad
+        optimizer = build(kind, params, state_dtype=state_dtype, max_grad_norm=None)
+        for _ in range(3):
+            optimizer.step()
+        return torch.cat([full_weight(optimizer, p) for p in params])
+
+    assert_same_bits(weights_after_steps(300), weights_after_steps(1).repeat(300))
 
 
 @each_format
