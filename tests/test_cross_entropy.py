@@ -58,7 +58,17 @@ def check(logits, target, **options):
 @each_dtype()
 @pytest.mark.parametrize(
     "shape",
-    [(1, 2), (5, 1), (3001, 3), (130, 10), (67, 100), (33, 1000), (4100, 1031), (9, 50257)],
+    [
+        (1, 2),
+        (5, 1),
+        (3001, 3),
+        (130, 10),
+        (67, 100),
+        (33, 1000),
+        (4100, 1031),
+        (9, 50257),
+        (2, 300_001),
+    ],
     ids=str,
 )
 def test_every_shape(device, dtype, shape):

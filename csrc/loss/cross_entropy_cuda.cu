@@ -121,10 +121,12 @@ void run(const Cuda& cuda, const CrossEntropyBackward& problem) {
   const reduce::Rows written{problem.dlogits, logits.dtype, logits.count, logits.length,
                              logits.length};
   reduce::Split split = reduce::Split::fitting(written);
-  // A team's stores should cover much of a cache line (89% of the bandwidth against 31% at 64
-  // classes).
+  // Short rows get larger teams, whose stores cover up to a cache line (89% of the bandwidth
+  // against 31% at 64 classes).
+  constexpr int kLineShift = 3;
   const int row_shift = reduce::ceil_log2(split.packs(written));
-  split.team_shift = std::max(split.team_shift, std::min(row_shift, row_shift / 2 + 1));
+  split.team_shift =
+      std::max(split.team_shift, std::min({row_shift, row_shift / 2 + 1, kLineShift}));
   split.cut(written, split.packs(written));
   dispatch_number(logits.dtype, [&]<class S>(Type<S>) {
     if (reduce::are_short(logits) && reinterpret_cast<uintptr_t>(logits.data) % kPackBytes == 0) {
