@@ -1,5 +1,6 @@
 """Megatron-Core with its local spec, in one process where apex imports and one where it cannot."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,7 +9,10 @@ from comparison import assert_as_accurate, distance
 from support import needs_gpu, output_of
 
 # Megatron puts its buffers and random state on the GPU.
-pytestmark = needs_gpu
+pytestmark = [
+    needs_gpu,
+    pytest.mark.skipif(sys.version_info < (3, 12), reason="Megatron-Core needs Python 3.12"),
+]
 
 CODE = """
 import sys
