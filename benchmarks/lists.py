@@ -128,7 +128,7 @@ def set_up(
         norms=torch.ones(len(model), device=device),
     )
     if check:
-        expected = [[tensors[-1].double()] for tensors in lists]
+        expected = [[tensors[-1].to(torch.float64, copy=True)] for tensors in lists]
         check(SimpleNamespace(one=one, steps=[one]), expected)
         run(constants, lists)
         for tensors, (wanted,) in zip(lists, expected, strict=True):

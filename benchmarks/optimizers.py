@@ -74,6 +74,7 @@ RECIPES = {
     "lamb": Recipe(44, optimizers.FusedLAMB, reference.lamb_update, ADAM, clip=True),
     "novograd": Recipe(24, optimizers.FusedNovoGrad, reference.novograd_update, ADAM),
 }
+GROUP_EACH = Recipe(28, *_adamw, group_each=True)
 # How many times as fast as torch a step on the CPU must be, where that is more than once.
 CPU_TARGETS = {
     "adamw tiny": 8,
@@ -288,7 +289,7 @@ def corners(device: str, label: str, model: TensorSet) -> Iterator[Case]:
             RECIPES["bf16 clip+adamw"], bytes_per_element=32, dtype=torch.half
         ),
         "fp64 adamw": Recipe(56, *_adamw, dtype=torch.float64),
-        "adamw, a group per tensor": Recipe(28, *_adamw, group_each=True),
+        "adamw, a group per tensor": GROUP_EACH,
     }
     for kind, recipe in recipes.items():
         yield step_case(f"sweep sets {kind} {label}", model, device, recipe, level_with_peers)
@@ -302,8 +303,7 @@ def cases(device: str) -> Iterator[Case]:
     for label, model in MODELS.items():
         if device == "cuda" or label != "llama":
             yield from targets(device, label, model)
-    recipe = Recipe(28, *_adamw, group_each=True)
     name = "adamw, a group per tensor resnet"
-    yield step_case(name, MODELS["resnet"], device, recipe, level_with_peers)
+    yield step_case(name, MODELS["resnet"], device, GROUP_EACH, level_with_peers)
     for label, model in CORNERS.items():
         yield from corners(device, label, model)
