@@ -6,7 +6,7 @@ from typing import ClassVar
 import pytest
 import reference
 import torch
-from support import assert_close, exact
+from support import assert_close, distance, exact
 
 from apex import optimizers
 
@@ -152,10 +152,6 @@ class Rig:
                         scale=None if p.numel() > 99 else 3 + expected.norm(),
                     )
         return self
-
-
-def distance(actual, expected):
-    return ((exact(actual) - expected).norm() / expected.norm()).item()
 
 
 class MuonRig(Rig):

@@ -30,6 +30,11 @@ def exact(tensor):
     return tensor.detach().to("cpu", torch.float64, copy=True)
 
 
+def distance(actual, expected):
+    """The relative error in the L2 norm."""
+    return ((exact(actual) - exact(expected)).norm() / exact(expected).norm()).item()
+
+
 def assert_close(actual, expected, operations=8, roundings=1, scale=None):
     """Allows the error that the dtypes explain, and no more.
 

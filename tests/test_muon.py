@@ -4,10 +4,11 @@ import math
 import pytest
 import reference
 import torch
-from rig import MuonRig, distance, random_params, snapshot, train
+from rig import MuonRig, random_params, snapshot, train
 from support import (
     assert_close,
     assert_same_bits,
+    distance,
     each_dtype,
     exact,
     forbid_sync,

@@ -1,16 +1,11 @@
 """Compares whole runs, in which single elements drift further apart than one operation allows."""
 
 import torch
-from support import exact
+from support import distance, exact
 
 
 def flat(tensors):
     return torch.cat([exact(tensor).flatten() for tensor in tensors])
-
-
-def distance(actual, expected):
-    """The relative error in the L2 norm."""
-    return ((exact(actual) - exact(expected)).norm() / exact(expected).norm()).item()
 
 
 def assert_as_accurate(ours, stock, truth):

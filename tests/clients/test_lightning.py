@@ -4,9 +4,10 @@ import lightning
 import pytest
 import torch
 import torch.nn.functional as F
-from comparison import distance, flat
+from comparison import flat
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from support import distance
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from comparison import assert_as_accurate, distance
-from support import needs_gpu, output_of
+from comparison import assert_as_accurate
+from support import distance, needs_gpu, output_of
 
 # Megatron puts its buffers and random state on the GPU.
 pytestmark = [

@@ -4,8 +4,8 @@ import pytest
 import reference
 import torch
 import torch.nn.functional as F
-from comparison import assert_as_accurate, count_calls, distance, flat
-from support import exact, needs_gpu
+from comparison import assert_as_accurate, count_calls, flat
+from support import distance, exact, needs_gpu
 from timm.layers import LayerNorm, RmsNorm, fast_norm
 from timm.models import ConvNeXt, VisionTransformer
 from timm.optim import create_optimizer_v2

@@ -8,8 +8,8 @@ import pickle
 import pytest
 import torch
 import transformers
-from comparison import assert_as_accurate, distance, flat
-from support import HALVES, assert_close, assert_same_bits, exact, output_of
+from comparison import assert_as_accurate, flat
+from support import HALVES, assert_close, assert_same_bits, distance, exact, output_of
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from comparison import distance, flat
-from support import assert_same_bits
+from comparison import flat
+from support import assert_same_bits, distance
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 import apex
