@@ -3,7 +3,7 @@
 import copy
 import gc
 import pickle
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 
 import pytest
 import torch
@@ -113,6 +113,22 @@ def test_replaced_state(rig, how):
     rig.reference.state[rig.twin(p)][key] *= 2
     rig.run(2).check()
     assert_same_bits(old, before)
+
+
+def test_entries_of_every_make_in_one_long_list(device, kind):
+    rig = rig_for(kind, device, params_for(kind, device, [200] * 40)).run(1)
+    state, params = rig.optimizer.state, rig.params
+    for p in params[0::3]:
+        state[p] = dict(reversed(state[p].items()))
+    for p in params[1::4]:  # a trainer's own entries, with names of any type
+        state[p] = {**dict.fromkeys(range(20)), "notes": torch.ones(3), **state[p]}
+    for p in params[2::5]:  # names that are equal to ours, but other objects
+        state[p] = OrderedDict((pickle.loads(pickle.dumps(k)), v) for k, v in state[p].items())
+    for p in params[3::6]:  # these are converted in the middle of the walk
+        state[p]["step"] = 1
+    for p in params[4::7]:
+        state[p] = state.pop(p)
+    rig.run(1, present=set(range(40)) - {9, 10, 30}).run(2).check()
 
 
 @pytest.mark.parametrize("how", ["del", "clear", "assign"])

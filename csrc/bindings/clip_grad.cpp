@@ -43,20 +43,17 @@ at::Tensor norm_of(GradList& grads, double p, at::ScalarType type, bool each) {
 at::Tensor clip_grad_norm(py::handle parameters, py::handle max_norm, double p,
                           bool error_if_nonfinite, py::handle group) {
   const Items params(parameters, "parameters must be a tensor or an iterable of tensors");
-  ParamLookahead lookahead;
-  Shards shards([&] {
-    lookahead.forget();
-    return py::reinterpret_borrow<py::object>(params.sequence());
-  });
+  Shards shards([&] { return py::reinterpret_borrow<py::object>(params.sequence()); });
   PerDevice<GradList> lists;
   for (int64_t i = 0; i < params.size(); ++i) {
-    lookahead.pass(params, i);
+    look_ahead_of_param(params, i);
     const at::Tensor* param = as_tensor(params[i]);
     TORCH_CHECK_TYPE(param != nullptr, "parameters[", i, "] is not a tensor");
-    if (!grad_of(*param).defined()) continue;
-    const auto [spread, weight, grad] = shards.add(params[i]);
+    const at::Tensor& whole_grad = grad_of(*param);
+    if (!whole_grad.defined()) continue;
+    const auto [spread, weight, grad] = shards.add(params[i], whole_grad);
     if (grad.numel() == 0) continue;
-    GradList& grads = lists.on(grad.device());
+    GradList& grads = lists.of(grad);
     try {
       grads.append(grads.rows, std::array{&grad}, 1);
     } catch (const OperandError& error) {

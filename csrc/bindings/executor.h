@@ -5,6 +5,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
 
+#include <array>
 #include <forward_list>
 
 #include "core/backend.h"
@@ -14,13 +15,15 @@ namespace apex::bindings {
 
 // kAbsent for a dtype that no kernel takes.
 inline DType to_dtype(at::ScalarType type) {
-  switch (type) {
-    case at::kFloat: return DType::kFloat32;
-    case at::kBFloat16: return DType::kBFloat16;
-    case at::kHalf: return DType::kFloat16;
-    case at::kDouble: return DType::kFloat64;
-    default: return DType::kAbsent;
-  }
+  static constexpr auto kDTypes = [] {
+    std::array<DType, 256> dtypes{};
+    dtypes[static_cast<int>(at::kFloat)] = DType::kFloat32;
+    dtypes[static_cast<int>(at::kBFloat16)] = DType::kBFloat16;
+    dtypes[static_cast<int>(at::kHalf)] = DType::kFloat16;
+    dtypes[static_cast<int>(at::kDouble)] = DType::kFloat64;
+    return dtypes;
+  }();
+  return kDTypes[static_cast<uint8_t>(type)];
 }
 
 inline at::ScalarType math_type(at::ScalarType type) {

@@ -31,7 +31,7 @@ class Argument {
   [[nodiscard]] const Tensor* tensor(int64_t i) const {
     return items_ ? as_tensor((*items_)[i]) : shared_;
   }
-  [[gnu::always_inline]] void look_ahead(int64_t i, bool reads_sizes) const {
+  void look_ahead(int64_t i, bool reads_sizes) const {
     if (items_) bindings::look_ahead(*items_, i, reads_sizes);
   }
 
@@ -48,7 +48,7 @@ bool same_sizes(const Tensor& a, const Tensor& b) {
   return std::ranges::equal(a.sizes(), b.sizes(), [](int64_t x, int64_t y) { return x == y; });
 }
 
-void check_broadcast(int operand, const Tensor& tensor, const Tensor& changed) {
+[[gnu::noinline]] void check_broadcast(int operand, const Tensor& tensor, const Tensor& changed) {
   if (at::is_expandable_to(tensor.sizes(), changed.sizes())) return;
   throw OperandError{operand, c10::str("has shape ", tensor.sizes(),
                                        ", but goes with a tensor of shape ", changed.sizes())};
@@ -64,13 +64,8 @@ class ListCall {
   ListCall(Arguments arguments, int64_t length) : arguments_(std::move(arguments)) {
     AddressSet seen(length);
     for (int64_t i = 0; i < length; ++i) {
-      Tensors<kOperands> tensors{};
       try {
-        if (read_row(i, tensors) && seen.insert(Work::address(*tensors[0], false))) {
-          add_row(i, tensors, length);
-        } else {
-          left_over_.push_back(i);
-        }
+        if (!take(i, length, seen)) left_over_.push_back(i);
       } catch (const OperandError& error) {
         TORCH_CHECK(false, arguments_[error.operand].name, "[", i, "] ", error.problem);
       }
@@ -82,7 +77,7 @@ class ListCall {
     // What ATen would refuse for its dtypes, it refuses on empty tensors too.
     for (const int64_t i : left_over_) call_aten(i, method, keywords, true);
     for (ListWork& work : works_) {
-      if (kTakesNumbers && !arguments_.back().is_list())
+      if (kTakesNumbers && !arguments_.back().is_list() && !work.rows.empty())
         work.number = as_scalar(work, arguments_.back()[0], arguments_.back().name);
       work.begin_writes();
     }
@@ -108,10 +103,30 @@ class ListCall {
     std::vector<multi_tensor::Row<kOperands>> rows;
     Scalar number;
     std::vector<double> numbers;
+
+    [[gnu::noinline]] void reserve(int64_t length) {
+      rows.reserve(length);
+      expect_writes(length);
+    }
   };
 
-  // False if the row is one for ATen. An operand that is a number stays null.
-  bool read_row(int64_t i, Tensors<kOperands>& tensors) const {
+  // False if the row is one for ATen.
+  [[gnu::flatten]] bool take(int64_t i, int64_t length, AddressSet& seen) {
+    Tensors<kOperands> tensors{};
+    ListWork* work = read_row(i, tensors);
+    if (work == nullptr) return false;
+    const TensorFields changed(*tensors[0]);
+    if (!seen.insert(changed.address(changed.dtype(), false))) return false;
+    if (work->rows.empty()) work->reserve(length);
+    work->append(work->rows, tensors, 1);
+    work->will_write(*tensors[0]);
+    if (tensors.back() == nullptr && arguments_.back().is_list()) add_number(*work, i);
+    return true;
+  }
+
+  // Returns the work that can take the row, if any. An operand that is a number stays null.
+  ListWork* read_row(int64_t i, Tensors<kOperands>& tensors) {
+    ListWork* work = nullptr;
     bool usual = true;
 #pragma GCC unroll 3
     for (int k = 0; k < kOperands; ++k) {
@@ -119,38 +134,29 @@ class ListCall {
       const Tensor* tensor = arguments_[k].tensor(i);
       const bool optional = Op::has(multi_tensor::kOptional, k);
       if (tensor == nullptr) {
-        if (!optional) throw OperandError{k, "is not a tensor"};
+        if (!optional) OperandError::raise(k, "is not a tensor");
         continue;
       }
       usual &= !(grad_mode_ && tensor->requires_grad());
       if (optional && !arguments_[k].is_list() && tensor->dim() == 0) continue;
       tensors[k] = tensor;
-      usual &= Work::takes(*tensor) &&
-               (k == 0 || inlined::device(*tensor) == inlined::device(*tensors[0]));
+      if (k == 0) work = works_.find(*tensor);
+      usual &= work != nullptr && work->takes(*tensor);
       if (k > 0 && !same_sizes(*tensor, *tensors[0])) [[unlikely]] {
         check_broadcast(k, *tensor, *tensors[0]);
         usual = false;
       }
     }
     if (!usual && is_tracked(*tensors[0]) && tensors[0]->is_leaf()) {
-      throw OperandError{0, "is a leaf that requires grad: change it under torch.no_grad()"};
+      OperandError::raise(0, "is a leaf that requires grad: change it under torch.no_grad()");
     }
     // One tensor for all, unless it is a number, is a broadcast.
-    return usual && (arguments_.back().is_list() || tensors.back() == nullptr);
+    return usual && (arguments_.back().is_list() || tensors.back() == nullptr) ? work : nullptr;
   }
 
-  void add_row(int64_t i, const Tensors<kOperands>& tensors, int64_t length) {
-    ListWork& work = works_.on(inlined::device(*tensors[0]));
-    if (work.rows.empty()) {
-      work.rows.reserve(length);
-      work.expect_writes(length);
-    }
-    work.append(work.rows, tensors, 1);
-    work.will_write(*tensors[0]);
-    if (tensors.back() == nullptr && arguments_.back().is_list()) {
-      work.numbers.resize(work.rows.size());
-      work.numbers.back() = as_double(arguments_.back()[i]);
-    }
+  [[gnu::noinline]] void add_number(ListWork& work, int64_t i) const {
+    work.numbers.resize(work.rows.size());
+    work.numbers.back() = as_double(arguments_.back()[i]);
   }
 
   void call_aten(int64_t i, const char* method, const py::dict& keywords, bool on_empty) const {

@@ -3,8 +3,6 @@
 // These run ahead of the walk and prefetch, a link at a time. A wrong offset costs only speed.
 #pragma once
 
-#include <array>
-
 #include "bindings/python.h"
 
 namespace apex::bindings {
@@ -15,14 +13,19 @@ template <size_t... kOffsets>
   (__builtin_prefetch(static_cast<const char*>(object) + kOffsets), ...);
 }
 
+// Its type, and the first fields after that.
+[[gnu::always_inline]] inline void prefetch_object(py::handle object) {
+  prefetch<8, 16>(object.ptr());
+}
+
 // A walk reads a TensorImpl's first pointers and its last fields, and seldom the sizes in between.
 [[gnu::always_inline]] inline void prefetch_impl(const at::Tensor& tensor) {
   constexpr size_t kSize = sizeof(c10::TensorImpl);
-  prefetch<16, kSize - 40, kSize - 1>(tensor.unsafeGetTensorImpl());
+  prefetch<16, kSize - 32, kSize - 1>(tensor.unsafeGetTensorImpl());
 }
 
-[[gnu::always_inline]] inline void prefetch_storage(const c10::TensorImpl& tensor) {
-  prefetch<16, 63>(tensor.unsafe_storage().unsafeGetStorageImpl());
+[[gnu::always_inline]] inline void prefetch_storage(const at::Tensor& tensor) {
+  prefetch<16, 63>(tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
 }
 
 // For a walk that is about to read item `i` of a list of tensors.
@@ -30,112 +33,53 @@ template <size_t... kOffsets>
                                               bool reads_sizes = false) {
   constexpr int64_t kStep = 4;  // items, whose work outlasts a miss
   if (i + 3 * kStep >= list.size()) return;
-  prefetch<8>(list[i + 3 * kStep].ptr());
+  prefetch_object(list[i + 3 * kStep]);
   if (const at::Tensor* tensor = as_tensor(list[i + 2 * kStep])) {
     prefetch_impl(*tensor);
     if (reads_sizes) prefetch<80>(tensor->unsafeGetTensorImpl());
   }
-  if (const at::Tensor* tensor = as_tensor(list[i + kStep]))
-    prefetch_storage(*tensor->unsafeGetTensorImpl());
+  if (const at::Tensor* tensor = as_tensor(list[i + kStep])) prefetch_storage(*tensor);
 }
 
-// For params, whose chains are longer and branch. Each turn takes every chain one link further.
-class ParamLookahead {
- public:
-  static constexpr int kLead = 8;  // the links from a state dict to the storage of a shard in it
-
-  // For a walk that is about to read param `i`.
-  void pass(const Items& params, int64_t i) {
-    if (i + kLead < params.size()) add(params[i + kLead]);
-    turn();
-  }
-
-  // Takes any object, or null. A dict stands for its values.
-  void add(py::handle object) {
-    if (!object) return;
-    prefetch<8, 16>(object.ptr());
-    objects_.push(object.ptr());
-  }
-
-  // Call before Python code that may free what was added.
-  void forget() { *this = {}; }
-
- private:
-  // When it is full it loses its oldest items, which costs only their prefetch.
-  template <class T>
-  class Queue {
-   public:
-    void push(T* item) { items_[end_++ % kSize] = item; }
-    void start_turn() { ripe_ = end_; }
-
-    // Takes out what was pushed in earlier turns.
-    template <class Visit>
-    void drain(Visit visit) {
-      const size_t end = ripe_;
-      for (size_t i = std::exchange(begin_, end); i < end; ++i) visit(*items_[i % kSize]);
-    }
-
-   private:
-    static constexpr size_t kSize = 32;
-    std::array<T*, kSize> items_{};
-    size_t begin_ = 0;
-    size_t ripe_ = 0;
-    size_t end_ = 0;
+// The same for params and their gradients, where one item's work outlasts a miss.
+[[gnu::flatten]] inline void look_ahead_of_param(const Items& params, int64_t i) {
+  if (i + 8 >= params.size()) return;
+  const auto at = [&](int ahead, auto visit) {
+    if (const at::Tensor* param = as_tensor(params[i + ahead])) visit(*param);
   };
+  prefetch_object(params[i + 8]);
+  at(7, [](const at::Tensor& param) { prefetch_impl(param); });
+  at(6, [](const at::Tensor& param) {
+    prefetch_storage(param);
+    prefetch<0, 40>(param.unsafeGetTensorImpl()->autograd_meta());
+  });
+  at(5, [](const at::Tensor& param) { prefetch_impl(grad_of(param)); });
+  bool is_sharded = false;
+  at(4, [&](const at::Tensor& param) {
+    const at::Tensor& grad = grad_of(param);
+    prefetch_storage(grad);
+    is_sharded = is_subclass(grad);
+    if (is_sharded) prefetch<8, sizeof(THPVariable) + 8>(subclass_object(grad).ptr());
+  });
+  if (!is_sharded) return;
 
-  void add(const at::Tensor& tensor) {
-    prefetch_impl(tensor);
-    tensors_.push(tensor.unsafeGetTensorImpl());
-  }
-
-  void follow(PyObject& object) {
-    if (PyDict_CheckExact(&object)) {
-      prefetch<0, 64, 119>(
-          reinterpret_cast<PyDictObject&>(object).ma_keys);  // a table of five strings
-      dicts_.push(&object);
-    } else if (const at::Tensor* tensor = as_tensor(&object)) {
-      add(*tensor);
-    }
-  }
-
-  void follow(const c10::TensorImpl& tensor) {
-    prefetch_storage(tensor);
-    if (tensor.is_python_dispatch()) {
-      if (PyObject* object = tensor.pyobj_slot()->load_pyobj()) {
-        prefetch<8, sizeof(THPVariable) + 8>(object);
-        subclasses_.push(object);
+  const auto at_shards = [&](int ahead, auto visit) {
+    at(ahead, [&](const at::Tensor& param) {
+      for (const py::handle object : {params[i + ahead], subclass_object(grad_of(param))}) {
+        if (object) visit(object);
       }
-    }
-    if (const void* autograd = tensor.autograd_meta()) {
-      prefetch<0, 40>(autograd);
-      with_grads_.push(&tensor);
-    }
-  }
-
-  void turn() {
-    objects_.start_turn();
-    tensors_.start_turn();
-    dicts_.start_turn();
-    subclasses_.start_turn();
-    with_grads_.start_turn();
-    dicts_.drain([&](PyObject& dict) {
-      PyObject* value = nullptr;
-      for (Py_ssize_t at = 0; PyDict_Next(&dict, &at, nullptr, &value) != 0;) add(value);
     });
-    subclasses_.drain([&](PyObject& object) {
-      add(slot<"_local_tensor">(&object));
-      prefetch<8>(slot<"_spec">(&object).ptr());
-    });
-    with_grads_.drain([&](const c10::TensorImpl& tensor) { add(tensor.grad()); });
-    objects_.drain([&](PyObject& object) { follow(object); });
-    tensors_.drain([&](const c10::TensorImpl& tensor) { follow(tensor); });
-  }
-
-  Queue<PyObject> objects_;
-  Queue<PyObject> dicts_;
-  Queue<PyObject> subclasses_;
-  Queue<const c10::TensorImpl> tensors_;
-  Queue<const c10::TensorImpl> with_grads_;
-};
+  };
+  at_shards(3, [](py::handle object) {
+    prefetch_object(slot<"_local_tensor">(object));
+    prefetch_object(slot<"_spec">(object));
+  });
+  at_shards(2, [](py::handle object) {
+    if (const at::Tensor* shard = shard_in(object)) prefetch_impl(*shard);
+  });
+  at_shards(1, [](py::handle object) {
+    if (const at::Tensor* shard = shard_in(object)) prefetch_storage(*shard);
+  });
+}
 
 }  // namespace apex::bindings

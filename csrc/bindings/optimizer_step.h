@@ -1,13 +1,14 @@
 // The whole of Optimizer.step(), for any rule: walk the params, then run the step on each device.
+// Nothing is cached between steps, so nothing can go stale, whatever a trainer swaps in between.
 #pragma once
 
 #include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
 
-#include "bindings/lookahead.h"
-#include "bindings/optimizer_state.h"
+#include "bindings/param_group.h"
 #include "bindings/shards.h"
+#include "bindings/state_reader.h"
 #include "optim/step.h"
 
 namespace apex::bindings {
@@ -27,6 +28,22 @@ struct LossScaling {
 // The gradient norm, and whether the step was skipped; each only where it was asked for.
 using StepResult = std::pair<OptionalTensor, OptionalTensor>;
 
+enum StateKey { kCount, kStatistic, kRemainder, kMasterWeight, kScales, kMoments };
+
+// `layout` is a StateLayout, which keeps the strings alive.
+inline StateReader::Keys state_keys(py::handle layout) {
+  StateReader::Keys keys;
+  keys[kCount] = interned<"step">();
+  keys[kRemainder] = interned<"remainder">();
+  keys[kMasterWeight] = interned<"master_weight">();
+  keys[kScales] = interned<"scales">();
+  const Items statistics(layout.attr(interned<"statistics">()));
+  if (statistics.size() > 0) keys[kStatistic] = statistics[0];
+  const Items moments(layout.attr(interned<"moments">()));
+  for (int k = 0; k < moments.size(); ++k) keys.at(kMoments + k) = moments[k];
+  return keys;
+}
+
 template <class R, class Updater, class ReadOptions>
 class OptimizerStep {
  public:
@@ -35,10 +52,9 @@ class OptimizerStep {
         scaling_(std::move(scaling)),
         read_options_(read_options),
         groups_(optimizer.attr(interned<"param_groups">()), "param_groups must be a list"),
-        cursor_(optimizer.attr(interned<"state">()), ParamLookahead::kLead),
         layout_(optimizer.attr(interned<"_layout">())),
-        moment_keys_(layout_.attr(interned<"moments">())),
-        statistic_keys_(layout_.attr(interned<"statistics">())),
+        state_keys_(state_keys(layout_)),
+        states_(optimizer.attr(interned<"state">()), state_keys_),
         master_weights_(optimizer.attr(interned<"master_weights">()).template cast<bool>()),
         capturable_(optimizer.attr(interned<"capturable">()).template cast<bool>()) {}
 
@@ -118,8 +134,8 @@ class OptimizerStep {
 
   struct ParamState {
     Tensors<kOperands> operands{};
-    const at::Tensor* count = nullptr;
-    const at::Tensor* statistic = nullptr;
+    float* count = nullptr;
+    optim::Statistic statistic;
     const at::Tensor* scales = nullptr;
     unsigned codes = 0;  // a bit for each int8 operand
   };
@@ -133,22 +149,11 @@ class OptimizerStep {
       const ParamGroup group(groups_[g], g);
       const Items params = group.params();
       for (int64_t i = 0; i < params.size(); ++i) {
-        lookahead_.pass(params, i);
-        const at::Tensor* param = as_tensor(params[i]);
-        TORCH_CHECK_TYPE(param != nullptr, group.param_name(i), " is not a tensor");
-        if (i == 0) home_ = param->device();
-        const py::handle entry = cursor_.advance(params[i]);
-        if (entry) lookahead_.add(cursor_.upcoming());
-        if (!grad_of(*param).defined()) continue;
+        TORCH_CHECK_TYPE(as_tensor(params[i]) != nullptr, group.param_name(i), " is not a tensor");
+        if (i == 0) home_ = as_tensor(params[i])->device();
         try {
-          const Shards::Local local = shards_.add(params[i]);
-          DeviceWork& work = works_.on(inlined::device(local.weight));
-          if (work.current_group != g) open_group(work, group, g);
-          add(work, group, params[i], local, entry ? entry : cursor_.look_up(params[i]));
-          if (!seen.insert(Work::address(local.weight, false))) {
-            throw OperandError{optim::kWeight,
-                               "is listed twice, or shares memory with another param"};
-          }
+          look_ahead_of_param(params, i);
+          visit(group, params[i], seen);
         } catch (const OperandError& error) {
           TORCH_CHECK(false, operand_name(group, error.operand), group.param_name(i), " ",
                       error.problem);
@@ -157,44 +162,70 @@ class OptimizerStep {
     }
   }
 
-  void open_group(DeviceWork& work, const ParamGroup& group, int64_t index) {
+  // Flattened, since in a file as large as torch's headers make it GCC stops inlining even their
+  // getters. What is rare is kept out of line.
+  [[gnu::flatten, gnu::noinline]] void visit(const ParamGroup& group, py::handle param,
+                                             AddressSet& seen) {
+    const StateReader::Tensors* entry = states_.advance(param);
+    const at::Tensor& grad = grad_of(THPVariable_Unpack(param.ptr()));
+    if (!grad.defined()) return;
+    const Shards::Local local = shards_.add(param, grad);
+    DeviceWork& work = works_.of(local.weight);
+    if (work.current_group != group.index()) open_group(work, group);
+    if constexpr (R::kNeedsShapes) {
+      if (!R::takes_shape(work.batch.groups.back().options, local.weight.dim()))
+        OperandError::raise(optim::kWeight, "is not a matrix");
+      work.weights.push_back(&local.weight);
+    }
+    ParamState state;
+    if (entry == nullptr || !read_state(work, local.weight, *entry, state)) [[unlikely]]
+      state = find_state(work, group, param, local);
+    if (!seen.insert(add_row(work, param, local, state)))
+      OperandError::raise(optim::kWeight, "is listed twice, or shares memory with another param");
+  }
+
+  [[gnu::noinline]] void open_group(DeviceWork& work, const ParamGroup& group) {
     const Scalar lr = as_scalar(work, group.get<"lr">(), "lr");
     TORCH_CHECK(!work.capturing || capturable_,
                 "to capture step() in a CUDA graph, build the optimizer with capturable=True");
     TORCH_CHECK(!work.capturing || !lr.on_host(),
-                "to capture step() in a CUDA graph, param_groups[", index,
+                "to capture step() in a CUDA graph, param_groups[", group.index(),
                 "]['lr'] must be a tensor on ", work.device(), "; change it with fill_()");
     work.batch.groups.push_back({lr, {}, read_options_(group)});
     work.batch.reserve(param_count_);
     work.spreads.reserve(param_count_);
     work.expect_writes(param_count_);
-    work.current_group = index;
+    work.current_group = group.index();
     work.state_type = group.state_dtype();
     if (work.state_type == at::kFloat) return;
     optimizer_.attr(interned<"_check_state_dtype">())(group.dict());
     work.batch.compact = true;
   }
 
-  void add(DeviceWork& work, const ParamGroup& group, py::handle param, const Shards::Local& local,
-           py::handle entry) {
-    const auto& [spread, weight, grad] = local;
-    if constexpr (R::kNeedsShapes) {
-      if (!R::takes_shape(work.batch.groups.back().options, weight.dim()))
-        throw OperandError{optim::kWeight, "is not a matrix"};
-      work.weights.push_back(&weight);
-    }
+  // For a param whose entry is out of order, missing or incomplete.
+  [[gnu::noinline]] ParamState find_state(const DeviceWork& work, const ParamGroup& group,
+                                          py::handle param, const Shards::Local& local) {
     ParamState state;
-    if (!read_state(work, weight, entry, state)) [[unlikely]] {
-      Work(work.device()).row(std::array{&grad, &weight}, 0b10);  // no state for a faulty param
-      if (work.capturing)
-        throw OperandError{optim::kWeight, "has no state: step once before capture"};
-      lookahead_.forget();
-      const py::object completed = optimizer_.attr("_complete_state")(param, group.dict());
-      TORCH_INTERNAL_ASSERT(read_state(work, weight, completed, state));
-    }
+    if (read_state(work, local.weight, states_.look_up(param), state)) return state;
+    // A faulty param gets no state.
+    Work(work.device()).row(std::array{&local.grad, &local.weight}, 0b10);
+    if (work.capturing)
+      OperandError::raise(optim::kWeight, "has no state: step once before capture");
+    optimizer_.attr("_complete_state")(param, group.dict());
+    states_.restart();
+    const StateReader::Tensors* entry = states_.advance(param);
+    if (!read_state(work, local.weight, entry != nullptr ? *entry : states_.look_up(param), state))
+      OperandError::raise(optim::kWeight, "has a step count or norm that holds no memory");
+    return state;
+  }
+
+  // Returns the weight's address.
+  const void* add_row(DeviceWork& work, py::handle param, const Shards::Local& local,
+                      ParamState& state) {
+    const auto& [spread, weight, grad] = local;
     // The weight's dtype decides the precision of the maths.
     const bool too_wide = grad.scalar_type() == at::kDouble && weight.scalar_type() != at::kDouble;
-    state.operands[optim::kGrad] = too_wide ? &work.keep(grad.to(at::kFloat)) : &grad;
+    state.operands[optim::kGrad] = too_wide ? &narrowed(work, grad) : &grad;
     state.operands[optim::kWeight] = &weight;
 
     auto& row = work.append(work.batch.rows, state.operands, kWritten, state.codes);
@@ -205,59 +236,64 @@ class OptimizerStep {
     }
     if (row.dtype[optim::kCompanion] == DType::kBFloat16)
       row.dtype[optim::kCompanion] = DType::kBits16;
-    optim::Statistic statistic;
-    if constexpr (R::kHasStatistic) {
-      statistic = {state.statistic->mutable_data_ptr(), to_dtype(state.statistic->scalar_type())};
-    }
-    work.batch.add_counters(static_cast<float*>(Work::address(*state.count, true)), statistic);
+    work.batch.add_counters(state.count, state.statistic);
     work.will_write(weight);
     if (spread != kPlain) work.will_write(THPVariable_Unpack(param.ptr()));
     work.spreads.push_back(spread);
-    if (scaling_.unscales_in_place()) {
-      work.append(work.scaled_grads, std::array{&grad, &grad}, 0b10);
-      work.will_write(grad);
-    }
+    if (scaling_.unscales_in_place()) add_scaled_grad(work, grad);
+    return TensorFields(weight).address(row.dtype[optim::kWeight], false);
+  }
+
+  [[gnu::noinline]] static const at::Tensor& narrowed(Work& work, const at::Tensor& grad) {
+    return work.keep(grad.to(at::kFloat));
+  }
+
+  [[gnu::flatten, gnu::noinline]] static void add_scaled_grad(DeviceWork& work,
+                                                              const at::Tensor& grad) {
+    work.append(work.scaled_grads, std::array{&grad, &grad}, 0b10);
+    work.will_write(grad);
   }
 
   // False if an entry is missing or of the wrong kind, which Python then puts right.
-  bool read_state(const DeviceWork& work, const at::Tensor& weight, py::handle entry,
-                  ParamState& state) const {
-    if (!entry || !PyDict_Check(entry.ptr())) return false;
-    const auto read = [&](py::handle key, at::ScalarType type, const at::Tensor*& tensor) {
-      tensor = as_local_tensor(find(entry, key));
+  bool read_state(const DeviceWork& work, const at::Tensor& weight,
+                  const StateReader::Tensors& entry, ParamState& state) const {
+    const auto read = [&](int key, at::ScalarType type, const at::Tensor*& tensor) {
+      tensor = entry[key];
       return tensor != nullptr && tensor->scalar_type() == type;
     };
-    const auto read_scalar = [&](py::handle key, at::ScalarType type, const at::Tensor*& tensor) {
-      return read(key, type, tensor) && tensor->numel() == 1 &&
-             inlined::device(*tensor) == work.device();
+    const auto scalar = [&](int key, DType dtype) {
+      return entry[key] != nullptr ? work.array(*entry[key], dtype, 1) : nullptr;
     };
     const at::ScalarType type = weight.scalar_type();
-    bool valid = read_scalar(interned<"step">(), at::kFloat, state.count);
+    state.count = static_cast<float*>(scalar(kCount, DType::kFloat32));
+    bool valid = state.count != nullptr;
     const auto [first, count] = R::moment_keys(work.batch.groups.back().options);
     const at::ScalarType moment_type = type == at::kDouble ? type : work.state_type;
     for (int k = 0; k < count; ++k) {
-      valid &= read(moment_keys_[first + k], moment_type, state.operands[optim::kFirstMoment + k]);
+      valid &= read(kMoments + first + k, moment_type, state.operands[optim::kFirstMoment + k]);
     }
     if (moment_type == at::kChar) {
-      valid &= read(interned<"scales">(), at::kBFloat16, state.scales);
+      valid &= read(kScales, at::kBFloat16, state.scales);
       state.codes = ((1U << count) - 1) << optim::kFirstMoment;
     }
-    if constexpr (R::kHasStatistic)
-      valid &= read_scalar(statistic_keys_[0], math_type(type), state.statistic);
+    if constexpr (R::kHasStatistic) {
+      const DType dtype = to_dtype(math_type(type));
+      state.statistic = {scalar(kStatistic, dtype), dtype};
+      valid &= state.statistic.data != nullptr;
+    }
     const at::Tensor*& companion = state.operands[optim::kCompanion];
-    if (master_weights_ && type == at::kBFloat16)
-      valid &= read(interned<"remainder">(), type, companion);
-    if (master_weights_ && type == at::kHalf)
-      valid &= read(interned<"master_weight">(), at::kFloat, companion);
+    if (master_weights_ && type == at::kBFloat16) valid &= read(kRemainder, type, companion);
+    if (master_weights_ && type == at::kHalf) valid &= read(kMasterWeight, at::kFloat, companion);
     return valid;
   }
 
-  [[nodiscard]] std::string operand_name(const ParamGroup& group, int operand) const {
+  [[nodiscard, gnu::noinline]] std::string operand_name(const ParamGroup& group,
+                                                        int operand) const {
     if (operand == optim::kWeight) return "";
     if (operand == optim::kGrad) return "the gradient of ";
     if (operand == optim::kCompanion) return "the master weight of ";
     const int key = R::moment_keys(read_options_(group)).first + operand - optim::kFirstMoment;
-    return "state '" + std::string(py::str(moment_keys_[key])) + "' of ";
+    return "state '" + std::string(py::str(state_keys_[kMoments + key])) + "' of ";
   }
 
   // Runs the first pass over the gradients, and returns their norm if that is `wanted`.
@@ -288,7 +324,7 @@ class OptimizerStep {
     const py::handle key = interned<"step">();
     for (int64_t g = 0; g < groups_.size(); ++g) {
       const py::handle calls = find(groups_[g], key);
-      const at::Tensor* tensor = calls && PyLong_Check(calls.ptr()) ? nullptr : as_tensor(calls);
+      const at::Tensor* tensor = !calls || PyLong_Check(calls.ptr()) ? nullptr : as_tensor(calls);
       if (tensor == nullptr) {
         groups_[g][key] = calls ? calls + py::int_(1) : py::object(py::int_(1));
       } else if (tensor->is_cpu()) {
@@ -304,20 +340,15 @@ class OptimizerStep {
   const LossScaling scaling_;
   const ReadOptions read_options_;
   const Items groups_;
-  StateCursor cursor_;
   const py::object layout_;
-  const Items moment_keys_;
-  const Items statistic_keys_;
+  const StateReader::Keys state_keys_;
+  StateReader states_;
   const bool master_weights_;
   const bool capturable_;
   size_t param_count_ = 0;
   c10::Device home_ = at::kCPU;
   PerDevice<DeviceWork> works_;
-  ParamLookahead lookahead_;
-  Shards shards_{[this] {
-    lookahead_.forget();
-    return optimizer_.attr("_params");
-  }};
+  Shards shards_{[this] { return optimizer_.attr("_params"); }};
 };
 
 // Binds name(optimizer, grad_scale, found_inf). `configure(optimizer)` reads the optimizer's own

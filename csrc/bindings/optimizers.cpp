@@ -69,6 +69,11 @@ auto configure_novograd(py::handle optimizer) {
   };
 }
 
+const at::Tensor* as_local_tensor(py::handle object) {
+  const at::Tensor* shard = shard_in(object);
+  return shard != nullptr ? shard : as_tensor(object);
+}
+
 // Between moments as numbers and as int8 codes with their scales. A missing moment is None.
 void recode_moments(const py::tuple& numbers, const py::tuple& codes, const at::Tensor& scales,
                     bool encode) {

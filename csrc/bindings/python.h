@@ -25,15 +25,19 @@ inline py::handle find(py::handle dict, py::handle key) {
   return value;
 }
 
-// Null for anything else, and for a null handle. Lives as long as the object.
+[[gnu::always_inline]] inline bool is_plain_tensor(py::handle object) {
+  return THPVariable_CheckExact(object.ptr());
+}
+
+// Null for anything else. Lives as long as the object.
 [[gnu::always_inline]] inline const at::Tensor* as_tensor(py::handle object) {
   // THPVariable_Check() would ask a subclass's metaclass, which takes several times as long.
   auto* const tensor_type = reinterpret_cast<PyTypeObject*>(THPVariableClass);
-  if (!object) return nullptr;
   const bool is_tensor =
-      Py_IS_TYPE(object.ptr(), reinterpret_cast<PyTypeObject*>(ParameterClass)) ||
-      PyObject_TypeCheck(object.ptr(), tensor_type);
-  return is_tensor ? &THPVariable_Unpack(object.ptr()) : nullptr;
+      is_plain_tensor(object) || PyType_IsSubtype(Py_TYPE(object.ptr()), tensor_type) != 0;
+  if (!is_tensor) [[unlikely]]
+    return nullptr;
+  return &THPVariable_Unpack(object.ptr());
 }
 
 // Tensor::grad() would warn about a tensor that is no leaf.
@@ -41,20 +45,40 @@ inline const at::Tensor& grad_of(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->grad();
 }
 
+// Zero if the class has no such slot.
+[[gnu::noinline]] inline Py_ssize_t slot_offset(py::handle type, const char* name) {
+  const py::object found = py::getattr(type, name, py::none());
+  return Py_IS_TYPE(found.ptr(), &PyMemberDescr_Type)
+             ? reinterpret_cast<PyMemberDescrObject*>(found.ptr())->d_member->offset
+             : 0;
+}
+
 // An attribute that the object's class declares in __slots__, or null. Lives as long as it is set.
 template <Literal kName>
 py::handle slot(py::handle object) {
-  static py::handle known_type;  // guarded by the GIL
+  static constinit py::handle known_type;  // guarded by the GIL
   static Py_ssize_t offset = 0;
   if (const py::handle type = py::type::handle_of(object); !type.is(known_type)) [[unlikely]] {
-    const py::object found = py::getattr(type, interned<kName>(), py::none());
-    offset = Py_IS_TYPE(found.ptr(), &PyMemberDescr_Type)
-                 ? reinterpret_cast<PyMemberDescrObject*>(found.ptr())->d_member->offset
-                 : 0;
+    offset = slot_offset(type, kName.text);
     std::exchange(known_type, type.inc_ref()).dec_ref();
   }
   return offset != 0 ? *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object.ptr()) + offset)
                      : nullptr;
+}
+
+inline bool is_subclass(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->is_python_dispatch();
+}
+
+// A subclass's Python object lives as long as its tensor. Null for a plain tensor.
+inline py::handle subclass_object(const at::Tensor& tensor) {
+  return is_subclass(tensor) ? tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() : nullptr;
+}
+
+// Null if the object is no DTensor.
+inline const at::Tensor* shard_in(py::handle object) {
+  const py::handle shard = slot<"_local_tensor">(object);
+  return shard ? as_tensor(shard) : nullptr;
 }
 
 inline double as_double(py::handle object) {

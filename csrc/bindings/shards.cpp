@@ -13,11 +13,6 @@ py::object distributed() {
   return module.attr(interned<kName>());
 }
 
-// A subclass's Python object lives as long as its tensor. Null for a plain tensor.
-py::handle subclass_object(const at::Tensor& tensor) {
-  return is_subclass(tensor) ? tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() : nullptr;
-}
-
 py::object placements_of(py::handle spec) { return spec.attr(interned<"placements">()); }
 
 template <class Same>
@@ -42,14 +37,15 @@ bool same_placement(py::handle a, py::handle b) {
 
 }  // namespace
 
-Shards::Local Shards::add_subclass(py::handle object, const at::Tensor& param) {
+Shards::Local Shards::add_subclass(py::handle object, const at::Tensor& param,
+                                   const at::Tensor& whole_grad) {
   const at::Tensor* weight = shard_in(object);
-  if (weight == nullptr) return {kPlain, param, grad_of(param)};  // Work::row() refuses it
+  if (weight == nullptr) return {kPlain, param, whole_grad};  // Work::row() refuses it
   const py::handle spec = slot<"_spec">(object);
   const py::object mesh = spec.attr(interned<"mesh">());
   const py::object placements = placements_of(spec);
 
-  const py::handle grad = subclass_object(grad_of(param));
+  const py::handle grad = subclass_object(whole_grad);
   const at::Tensor* grad_shard = grad ? shard_in(grad) : nullptr;
   const auto is_spread_alike = [&](py::handle other) {
     return other.is(spec) || all_pairs(placements, placements_of(other), same_placement);

@@ -13,22 +13,6 @@ namespace apex::bindings {
 using Spread = int;
 inline constexpr Spread kPlain = 0;
 
-inline bool is_subclass(const at::Tensor& tensor) {
-  return tensor.unsafeGetTensorImpl()->is_python_dispatch();
-}
-
-// Null if the object is no DTensor.
-inline const at::Tensor* shard_in(py::handle object) {
-  return as_tensor(slot<"_local_tensor">(object));
-}
-
-// As as_tensor(), but of a DTensor its own shard.
-inline const at::Tensor* as_local_tensor(py::handle object) {
-  const at::Tensor* tensor = as_tensor(object);
-  const at::Tensor* shard = tensor != nullptr && is_subclass(*tensor) ? shard_in(object) : nullptr;
-  return shard != nullptr ? shard : tensor;
-}
-
 // Turns the p-norms of this rank's rows, [rows][terms] in fp64, into those of all ranks' values.
 class Exchange {
  public:
@@ -71,7 +55,6 @@ class Exchange {
 
 class Shards {
  public:
-  // `all_params` is called just before gradients are replaced.
   explicit Shards(std::function<py::object()> all_params) : all_params_(std::move(all_params)) {}
 
   struct Local {
@@ -81,11 +64,11 @@ class Shards {
   };
 
   // This rank's part of a param that has a gradient. One that is spread otherwise is replaced.
-  Local add(py::handle object) {
+  Local add(py::handle object, const at::Tensor& grad) {
     const at::Tensor& param = THPVariable_Unpack(object.ptr());
-    if (is_subclass(param)) return add_subclass(object, param);
+    if (is_subclass(param)) return add_subclass(object, param, grad);
     has_plain_ = true;
-    return {kPlain, param, grad_of(param)};
+    return {kPlain, param, grad};
   }
 
   [[nodiscard]] bool has_dtensors() const { return !spreads_.empty(); }
@@ -94,7 +77,7 @@ class Shards {
   [[nodiscard]] Exchange exchange(py::handle group, double p) const;
 
  private:
-  Local add_subclass(py::handle object, const at::Tensor& param);
+  Local add_subclass(py::handle object, const at::Tensor& param, const at::Tensor& grad);
 
   std::function<py::object()> all_params_;
   std::vector<std::pair<py::object, py::object>> spreads_;  // those after kPlain

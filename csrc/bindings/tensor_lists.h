@@ -29,17 +29,7 @@ class TensorLists : public Work {
     expect_writes(length() * std::popcount(written % (1U << N)));
     int64_t i = 0;
     try {
-      for (; i < length(); ++i) {
-        Tensors<N> tensors{};
-        for (int k = 0; k < static_cast<int>(N); ++k) {
-          if (sources[k] == kNoList) continue;
-          look_ahead(lists_[sources[k]], i);
-          tensors[k] = as_tensor(lists_[sources[k]][i]);
-          if (tensors[k] == nullptr) throw OperandError{k, "is not a tensor"};
-          if ((written >> k & 1) != 0) will_write(*tensors[k]);
-        }
-        append(result, tensors, written);
-      }
+      for (; i < length(); ++i) add_row(result, sources, written, i);
     } catch (const OperandError& error) {
       TORCH_CHECK(false, "tensor_lists[", sources[error.operand], "][", i, "] ", error.problem);
     }
@@ -49,6 +39,22 @@ class TensorLists : public Work {
  private:
   TensorLists(std::vector<Items> lists, const at::Tensor& flag)
       : Work(first_device(lists[0], flag)), lists_(std::move(lists)), flag_(flag) {}
+
+  template <size_t N>
+  [[gnu::flatten]] void add_row(RowList<N>& rows, const std::array<int, N>& sources,
+                                unsigned written, int64_t i) {
+    Tensors<N> tensors{};
+#pragma GCC unroll 8
+    for (int k = 0; k < static_cast<int>(N); ++k) {
+      if (sources[k] == kNoList) continue;
+      const Items& list = lists_[sources[k]];
+      look_ahead(list, i);
+      tensors[k] = as_tensor(list[i]);
+      if (tensors[k] == nullptr) OperandError::raise(k, "is not a tensor");
+      if ((written >> k & 1) != 0) will_write(*tensors[k]);
+    }
+    append(rows, tensors, written);
+  }
 
   static std::vector<Items> unpack(py::handle lists, int fewest, int most) {
     constexpr const char* kError = "tensor_lists must be a list of lists of tensors";

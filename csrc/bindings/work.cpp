@@ -29,7 +29,7 @@ void Work::refuse(int operand, const at::Tensor& tensor, const at::Tensor& lead)
 std::string Work::explain(const at::Tensor& tensor, const at::Tensor& lead) const {
   if (tensor.layout() != at::kStrided)
     return c10::str("is sparse or opaque (", tensor.layout(), ")");
-  if (tensor.key_set().has_any(kUnsupportedKeys)) {
+  if (TensorFields(tensor).is_wrapper_or_sparse()) {
     return "is a tensor subclass or wrapper, which holds no memory of its own";
   }
   if (to_dtype(tensor.scalar_type()) == DType::kAbsent && lead.scalar_type() != at::kChar) {

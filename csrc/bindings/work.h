@@ -6,7 +6,7 @@
 #include <deque>
 #include <string>
 
-#include "bindings/executor.h"
+#include "bindings/tensor_fields.h"
 #include "multi_tensor/apply.h"
 
 namespace apex::bindings {
@@ -14,21 +14,14 @@ namespace apex::bindings {
 // Thrown with an operand's position. The caller knows what to call the tensor.
 struct OperandError : std::exception {
   OperandError(int operand, std::string problem) : operand(operand), problem(std::move(problem)) {}
+  [[noreturn, gnu::noinline]] static void raise(int operand, const char* problem) {
+    throw OperandError(operand, problem);
+  }
   [[nodiscard]] const char* what() const noexcept override { return problem.c_str(); }
 
   int operand;
   std::string problem;
 };
-
-// In a file as large as torch's headers make it, GCC stops inlining even these.
-namespace inlined {
-[[gnu::always_inline, gnu::flatten]] inline c10::Device device(const at::Tensor& tensor) {
-  return tensor.device();
-}
-[[gnu::always_inline, gnu::flatten]] inline bool is_contiguous(const at::Tensor& tensor) {
-  return tensor.is_contiguous();
-}
-}  // namespace inlined
 
 template <size_t N>
 using Tensors = std::array<const at::Tensor*, N>;
@@ -52,17 +45,16 @@ class Work : public Executor {
 
   // The same, in place: copying a row just after it was written stalls for as long as filling it.
   template <size_t N>
-  [[gnu::always_inline]] multi_tensor::Row<N>& append(RowList<N>& rows, const Tensors<N>& tensors,
-                                                      unsigned written, unsigned codes = 0) {
+  multi_tensor::Row<N>& append(RowList<N>& rows, const Tensors<N>& tensors, unsigned written,
+                               unsigned codes = 0) {
     fill<N>(rows.emplace_back(), tensors, written, codes);
     return rows.back();
   }
 
   // Whether row() accepts a tensor of this kind.
-  static bool takes(const at::Tensor& tensor) {
-    return !tensor.key_set().has_any(kUnsupportedKeys) &&
-           to_dtype(tensor.scalar_type()) != DType::kAbsent &&
-           (tensor.is_cuda() || tensor.is_cpu());
+  [[nodiscard]] bool takes(const at::Tensor& tensor) const {
+    const TensorFields fields(tensor);
+    return fields.is_dense_on(device()) && fields.dtype() != DType::kAbsent;
   }
 
   // Runs an op on single tensors, whose results are new and dense.
@@ -87,20 +79,8 @@ class Work : public Executor {
     run([&](const auto& backend) { apply(backend, op, rows, {backend, rows, outputs}); });
   }
 
-  // data_ptr() without its virtual calls, for a dense tensor. Null if there are no elements.
-  [[gnu::always_inline]] static void* address(const at::Tensor& tensor, bool written) {
-    const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-    if (impl.numel() == 0) return nullptr;
-    const c10::Storage& storage = impl.unsafe_storage();
-    void* base = written ? storage.mutable_data() : const_cast<void*>(storage.data());
-    return static_cast<char*>(base) + impl.storage_offset() * impl.dtype().itemsize();
-  }
-
   // Has autograd see the tensor as changed in place, once begin_writes() is called.
-  void will_write(const at::Tensor& tensor) {
-    c10::TensorImpl* const impl = tensor.unsafeGetTensorImpl();
-    changing_.push_back(impl);
-  }
+  void will_write(const at::Tensor& tensor) { changing_.push_back(tensor.unsafeGetTensorImpl()); }
   void expect_writes(size_t count) { changing_.reserve(count); }
   void begin_writes();
 
@@ -112,12 +92,20 @@ class Work : public Executor {
     write_back();
   }
 
+  // Of a tensor that a kernel writes, or null unless it is `count` contiguous elements here.
+  [[nodiscard]] void* array(const at::Tensor& tensor, DType dtype, int64_t count) const {
+    const TensorFields fields(tensor);
+    const bool fits = fields.is_dense_on(device()) && fields.dtype() == dtype &&
+                      fields.numel() == count && fields.is_contiguous() && fields.has_memory();
+    return fits ? fields.address(dtype, true) : nullptr;
+  }
+
   // Those of a row with 8-bit moments.
-  BFloat16* scales(const at::Tensor& tensor, int64_t blocks) const {
-    TORCH_CHECK(tensor.scalar_type() == at::kBFloat16 && tensor.numel() == 2 * blocks &&
-                    tensor.is_contiguous() && tensor.device() == device(),
+  [[nodiscard]] BFloat16* scales(const at::Tensor& tensor, int64_t blocks) const {
+    void* const data = array(tensor, DType::kBFloat16, 2 * blocks);
+    TORCH_CHECK(data != nullptr || blocks == 0,
                 "state 'scales' does not go with its 8-bit moments");
-    return static_cast<BFloat16*>(address(tensor, true));
+    return static_cast<BFloat16*>(data);
   }
 
   // The address of a one-element tensor that a kernel writes.
@@ -131,42 +119,30 @@ class Work : public Executor {
   }
 
  private:
-  static constexpr c10::DispatchKeySet kUnsupportedKeys{
-      c10::DispatchKey::Sparse,           c10::DispatchKey::SparseCsr,
-      c10::DispatchKey::MkldnnCPU,        c10::DispatchKey::NestedTensor,
-      c10::DispatchKey::Python,           c10::DispatchKey::Negative,
-      c10::DispatchKey::ZeroTensor,       c10::DispatchKey::Functionalize,
-      c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper};
-
-  // Sharding wrappers shrink a storage to nothing and leave its tensors' sizes as they were.
-  [[gnu::always_inline]] static bool has_memory(const c10::TensorImpl& tensor) {
-    return tensor.numel() == 0 || tensor.unsafe_storage().nbytes() > 0;
-  }
-
   // `row` must be zeroed.
   template <size_t N>
-  [[gnu::always_inline]] void fill(multi_tensor::Row<N>& row, const Tensors<N>& tensors,
-                                   unsigned written, unsigned codes) {
+  void fill(multi_tensor::Row<N>& row, const Tensors<N>& tensors, unsigned written,
+            unsigned codes) {
     const at::Tensor& lead =
         *tensors[written == 0 ? 0 : std::countr_zero(codes != 0 ? codes : written)];
-    const int64_t numel = row.numel = lead.numel();
+    const int64_t numel = row.numel = TensorFields(lead).numel();
+    const c10::Device here = device();
     bool contiguous = true;
 #pragma GCC unroll 8
     for (int k = 0; k < static_cast<int>(N); ++k) {
       if (tensors[k] == nullptr) continue;
-      const c10::TensorImpl& tensor = *tensors[k]->unsafeGetTensorImpl();
-      const DType dtype =
-          (codes >> k & 1) != 0 ? DType::kBits8 : to_dtype(tensors[k]->scalar_type());
-      if (tensor.key_set().has_any(kUnsupportedKeys) || dtype == DType::kAbsent ||
-          inlined::device(*tensors[k]) != device() || tensor.numel() != numel ||
-          !has_memory(tensor)) [[unlikely]] {
+      const TensorFields tensor(*tensors[k]);
+      const DType dtype = (codes >> k & 1) != 0 ? DType::kBits8 : tensor.dtype();
+      if (!tensor.is_dense_on(here) || dtype == DType::kAbsent || tensor.numel() != numel ||
+          !tensor.has_memory()) [[unlikely]] {
         refuse(k, *tensors[k], lead);
       }
-      contiguous &= inlined::is_contiguous(*tensors[k]);
-      row.data[k] = address(*tensors[k], (written >> k & 1) != 0);
+      contiguous &= tensor.is_contiguous();
+      row.data[k] = tensor.address(dtype, (written >> k & 1) != 0);
       row.dtype[k] = dtype;
     }
-    if (!contiguous) line_up(tensors, written, lead, row.data);
+    if (!contiguous) [[unlikely]]
+      line_up(Tensors<N>(tensors), written, lead, row.data);
   }
 
   [[noreturn]] void refuse(int operand, const at::Tensor& tensor, const at::Tensor& lead) const;
@@ -188,14 +164,27 @@ class Work : public Executor {
 template <class W>
 class PerDevice : public std::deque<W> {
  public:
-  W& on(c10::Device device) {
-    if (!this->empty() && this->front().device() == device) [[likely]]
-      return this->front();
-    for (W& work : *this) {
-      if (work.device() == device) return work;
-    }
-    return this->emplace_back(device);
+  // Null if no kernel runs on the tensor's device.
+  W* find(const at::Tensor& tensor) {
+    if (is_with_last(tensor)) [[likely]]
+      return last_;
+    return tensor.is_cuda() || tensor.is_cpu() ? &on(tensor.device()) : nullptr;
   }
+
+  W& of(const at::Tensor& tensor) { return is_with_last(tensor) ? *last_ : on(tensor.device()); }
+
+ private:
+  [[nodiscard]] bool is_with_last(const at::Tensor& tensor) const {
+    return last_ != nullptr && TensorFields(tensor).is_dense_on(last_->device());
+  }
+
+  [[gnu::noinline]] W& on(c10::Device device) {
+    const auto found = std::ranges::find(*this, device, &W::device);
+    last_ = found != this->end() ? &*found : &this->emplace_back(device);
+    return *last_;
+  }
+
+  W* last_ = nullptr;
 };
 
 // The p-norm of each device's own p-norm, on the first device.
@@ -204,32 +193,26 @@ at::Tensor combine_norms(at::TensorList norms, double p);
 // Finds tensors that start at the same address, in a few nanoseconds each.
 class AddressSet {
  public:
-  explicit AddressSet(size_t capacity) : filter_(std::bit_ceil(capacity + 2)) {
-    addresses_.reserve(capacity);
-  }
+  // A sparse table, since each collision is a branch that no CPU can predict.
+  explicit AddressSet(size_t capacity) : slots_(std::bit_ceil(4 * capacity + 1)) {}
 
   // False if the address was there already. Null, as of an empty tensor, is always new.
   bool insert(const void* address) {
-    // A Bloom filter, since probing a hash table is a branch that no CPU can predict.
     const uint64_t spread = reinterpret_cast<uintptr_t>(address) * kGolden;
-    const uint64_t hash = (spread ^ spread >> 32) * kGolden;
-    const auto bit = [&](int shift) { return uint64_t{1} << (hash >> shift & 63); };
-    const uint64_t bits = bit(58) | bit(52) | bit(46);
-    uint64_t& word = filter_[hash >> 20 & (filter_.size() - 1)];
-    if ((word & bits) == bits) [[unlikely]] {
-      if (address == nullptr) return true;
-      if (std::ranges::find(addresses_, address) != addresses_.end()) return false;
+    for (uint64_t i = (spread ^ spread >> 32) * kGolden >> 32;; ++i) {
+      const void*& slot = slots_[i & (slots_.size() - 1)];
+      if (slot == nullptr) [[likely]] {
+        slot = address;
+        return true;
+      }
+      if (slot == address) return false;
     }
-    word |= bits;
-    addresses_.push_back(address);
-    return true;
   }
 
  private:
   static constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
 
-  std::vector<uint64_t> filter_;
-  std::vector<const void*> addresses_;
+  std::vector<const void*> slots_;
 };
 
 // Drops repeats, so that a gradient which two params share is scaled once.

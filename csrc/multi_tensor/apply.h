@@ -12,6 +12,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 #include <span>
 
 #include "core/backend.h"
@@ -27,8 +28,18 @@ struct Row {
   int64_t numel;
   DType dtype[N];
 
+  // All the dtypes, a byte each.
+  [[nodiscard]] uint64_t dtypes() const {
+    uint64_t bytes = 0;
+    static_assert(sizeof(dtype) <= sizeof(bytes));
+    std::memcpy(&bytes, dtype, sizeof(dtype));
+    return bytes;
+  }
+
   [[nodiscard]] DType math_dtype() const {
-    return std::ranges::count(dtype, DType::kFloat64) > 0 ? DType::kFloat64 : DType::kFloat32;
+    uint8_t bits = 0;  // fp64 has one of its own
+    for (const DType each : dtype) bits |= static_cast<uint8_t>(each);
+    return bits >= static_cast<uint8_t>(DType::kFloat64) ? DType::kFloat64 : DType::kFloat32;
   }
 
   template <class... K>

@@ -24,15 +24,30 @@ bool fits(const Row<Op::kOperands>& row) {
   return excess == 0;
 }
 
-// Most rows take the path of the one before, which is the `guess`.
 template <class Op, Signature... kTypes>
-uint8_t choose_path(const Row<Op::kOperands>& row, uint8_t guess, Signatures<kTypes...>) {
-  [[maybe_unused]] uint8_t path = 0;
-  if (((guess == path++ && fits<Op, kTypes>(row)) || ...)) return guess;
-  path = 0;
+uint8_t choose_path(const Row<Op::kOperands>& row, Signatures<kTypes...>) {
+  uint8_t path = 0;
   if (((fits<Op, kTypes>(row) || (++path, false)) || ...)) return path;
   return row.math_dtype() == DType::kFloat64 ? kDoublePath : kScalarPath;
 }
+
+// Most rows are fully aligned and have the dtypes of the one before, and so its path.
+template <class Op>
+class PathChooser {
+ public:
+  uint8_t operator()(const Row<Op::kOperands>& row) {
+    uintptr_t addresses = 0;
+    for (const void* data : row.data) addresses |= reinterpret_cast<uintptr_t>(data);
+    if (addresses % kPackBytes != 0) return choose_path<Op>(row, typename Op::FastTypes{});
+    if (std::exchange(dtypes_, row.dtypes()) != row.dtypes())
+      path_ = choose_path<Op>(row, typename Op::FastTypes{});
+    return path_;
+  }
+
+ private:
+  uint64_t dtypes_ = 0;
+  uint8_t path_ = kScalarPath;
+};
 
 template <class Op, Signature... kTypes, class Visit>
 __device__ bool take_path(uint8_t path, Signatures<kTypes...>, Visit visit) {
@@ -153,15 +168,15 @@ Progress apply_some(const Cuda& cuda, const Op& op, Rows<Op> all, const Reductio
   const Rows<Op> rows =
       all.subspan(done.rows, std::min<size_t>(table.kCapacity, all.size() - done.rows));
   bool has_doubles = false;
-  uint8_t path = 0;
+  PathChooser<Op> path_of;
   for (Entry<Op>* entry = table.entries; const auto& row : rows) {
     for (int k = 0; k < Op::kOperands; ++k) {
       if (Op::has(kUpdate, k)) entry->data[entry->slot(k)] = row.data[k];
-      entry->dtype[k] = row.dtype[k];
     }
+    std::memcpy(entry->dtype, row.dtype, sizeof(row.dtype));
     entry->last_chunk_size = (row.numel - 1) % kChunkSize<Op, Cuda> + 1;
-    entry->path = path = choose_path<Op>(row, path, typename Op::FastTypes{});
-    has_doubles |= path == kDoublePath;
+    entry->path = path_of(row);
+    has_doubles |= entry->path == kDoublePath;
     ++entry;
   }
   launch_rows<float>(cuda, table, rows);

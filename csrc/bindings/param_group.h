@@ -1,5 +1,4 @@
-// Reads a torch.optim.Optimizer's groups and state. Nothing is cached between steps, so nothing
-// can go stale, whatever a trainer swaps in the meantime.
+// Reads one of a torch.optim.Optimizer's param_groups.
 #pragma once
 
 #include "bindings/python.h"
@@ -14,6 +13,7 @@ class ParamGroup {
   }
 
   [[nodiscard]] py::handle dict() const { return dict_; }
+  [[nodiscard]] int64_t index() const { return index_; }
 
   template <Literal kKey>
   [[nodiscard]] py::handle get() const {
@@ -73,38 +73,5 @@ inline optim::Adam::Options adam_options(const ParamGroup& group, bool decoupled
           .decoupled = decoupled,
           .bias_correction = group.flag<"bias_correction">(true)};
 }
-
-// Finds each param's entry in optimizer.state. Tensor.__hash__ is Python code, so a lookup costs
-// as much as all the rest of a tensor's work; but entries nearly always come in the params' order.
-class StateCursor {
- public:
-  StateCursor(py::object state, int lead) : state_(std::move(state)) {
-    TORCH_CHECK_TYPE(PyDict_Check(state_.ptr()), "optimizer.state must be a dict");
-    while (lead-- > 0) upcoming();
-  }
-
-  // The next entry if it is this param's, and otherwise null.
-  py::handle advance(py::handle param) {
-    Py_ssize_t next = position_;
-    PyObject* key = nullptr;
-    PyObject* value = nullptr;
-    if (PyDict_Next(state_.ptr(), &next, &key, &value) == 0 || key != param.ptr()) return {};
-    position_ = next;
-    return value;
-  }
-
-  // Each entry in turn, from the one at `lead` on, and then null.
-  py::handle upcoming() {
-    PyObject* value = nullptr;
-    return PyDict_Next(state_.ptr(), &upcoming_, nullptr, &value) != 0 ? value : nullptr;
-  }
-
-  py::handle look_up(py::handle param) const { return find(state_, param); }
-
- private:
-  py::object state_;
-  Py_ssize_t position_ = 0;
-  Py_ssize_t upcoming_ = 0;
-};
 
 }  // namespace apex::bindings
