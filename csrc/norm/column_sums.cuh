@@ -8,7 +8,7 @@
 namespace apex::norm {
 
 // Adds up the block's teams in the memory that its stages no longer need.
-// `partials` is [row blocks][2][width].
+// `partials` is [row blocks][2][width], or null if the one row block's sums are the results.
 template <class F, class T>
 __device__ void write_partial_sums(const F& fragment, const Backward& problem,
                                    const T (&dweight)[F::kSize], const T (&dbias)[F::kSize],
@@ -19,7 +19,8 @@ __device__ void write_partial_sums(const F& fragment, const Backward& problem,
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < F::kSize; i += kStep) {
-    const int position = F::pack_offset(i / F::kLanes) + threadIdx.x * F::kLanes + i % F::kLanes;
+    const int position =
+        F::pack_offset(i / F::kLanes) + fragment.member * F::kLanes + i % F::kLanes;
     store_pack<kStep>(shared + threadIdx.y * F::span() + position, &dweight[i]);
     store_pack<kStep>(shared + (teams + threadIdx.y) * F::span() + position, &dbias[i]);
   }
@@ -31,7 +32,6 @@ __device__ void write_partial_sums(const F& fragment, const Backward& problem,
   const int64_t begin = fragment.slice_begin(fragment.slice, first_row);
   const int first = static_cast<int>(max(-begin, int64_t{0}));
   const int count = static_cast<int>(min(problem.width - begin, int64_t{F::span()})) - first;
-  T* const target = partials + fragment.row_block * 2 * problem.width + begin;
   const int end = problem.dbias ? 2 * count : count;
   for (int job = thread_in_block() * kJob; job < end; job += block_threads() * kJob) {
     const int array = job < count ? 0 : 1;
@@ -45,7 +45,16 @@ __device__ void write_partial_sums(const F& fragment, const Backward& problem,
 #pragma unroll
       for (int i = 0; i < kJob; ++i) totals[i] += values[i];
     }
-    store_pack<kJob>(target + array * problem.width + position, totals);
+    const int64_t column = begin + position;
+    if (partials != nullptr) {
+      store_pack<kJob>(partials + (fragment.row_block * 2 + array) * problem.width + column,
+                       totals);
+    } else {
+      const Vector& result = array == 0 ? problem.dweight : problem.dbias;
+#pragma unroll
+      for (int i = 0; i < kJob; ++i)
+        store_element(result.data, result.dtype, column + i, totals[i]);
+    }
   }
 }
 

@@ -46,8 +46,9 @@ class Fragment {
       : row_block(layout.slices == 1 ? blockIdx.x : blockIdx.x / layout.slices),
         slice(blockIdx.x - row_block * layout.slices),
         first_row(order == Order::kAscending ? team_index() : problem.rows - 1 - team_index()),
+        member(order == Order::kAscending ? threadIdx.x : on_cache_lines(problem.width)),
         width_(problem.width),
-        column_(slice_begin(slice, first_row) + threadIdx.x * kLanes),
+        column_(slice_begin(slice, first_row) + member * kLanes),
         remaining_(team_index() < problem.rows ? min(width_ - column_, int64_t{span()}) : 0) {}
 
   // Positions in one slice.
@@ -169,11 +170,20 @@ class Fragment {
   const int row_block;
   const int slice;
   const int64_t first_row;
+  const unsigned member;  // which of the team's packs is this thread's first
 
  private:
   static constexpr uint32_t kAllLanes = (1U << kLanes) - 1;
 
   __device__ int64_t team_index() const { return int64_t{row_block} * blockDim.y + threadIdx.y; }
+
+  // Turns the team round until its warps start on cache lines, wherever the row does.
+  __device__ unsigned on_cache_lines(int64_t width) const {
+    constexpr unsigned kLinePacks = 128 / kPackBytes;
+    const unsigned first_pack = static_cast<unsigned>(first_row * width) / kLanes;
+    const unsigned turned = threadIdx.x + (blockDim.x < kWarpSize ? 0 : -first_pack % kLinePacks);
+    return turned < blockDim.x ? turned : turned - blockDim.x;
+  }
 
   const int64_t width_;
   const int64_t column_;  // of this thread's first element

@@ -1,11 +1,13 @@
 // The backward pass reads its inputs once. Its grid stays resident, so that each thread can sum
 // its columns' weight gradients in registers and each block writes just one row of partial sums.
+#pragma once
+
 #include "norm/column_sums.cuh"
+#include "norm/cuda.h"
 #include "norm/launcher.cuh"
 #include "norm/prefetch.cuh"
 
 namespace apex::norm {
-namespace {
 
 // Gives vector + offset; outside the row, just the offset. Calls meanwhile() between load and use.
 template <class F, class Meanwhile, class T = typename F::T>
@@ -46,7 +48,6 @@ constexpr int most_shares(Form form, int element_bytes) {
 
 constexpr int register_limit(int shares) { return 65536 / backward_threads(shares) / 8 * 8; }
 
-// X is how the normalised input and its gradients are stored, and Y the output and its gradient.
 template <class X, class Y, Form kForm, int kShares, bool kSliced>
 __global__ void __maxnreg__(register_limit(kShares))
     backward_kernel(const __grid_constant__ Arguments<Backward> arguments) {
@@ -159,7 +160,7 @@ __global__ void __maxnreg__(register_limit(kShares))
     dx_offset -= row_step * problem.width;
   }
 
-  if (arguments.partials != nullptr && arguments.exchange.phase != Phase::kPublish) {
+  if ((problem.dweight || problem.dbias) && arguments.exchange.phase != Phase::kPublish) {
     write_partial_sums(fragment, problem, dweight, dbias, static_cast<T*>(arguments.partials));
   }
 }
@@ -175,7 +176,7 @@ Kernel<Backward> choose_kernel(const Layout& layout) {
 }
 
 template <class X, class Y>
-void run_typed(const Cuda& cuda, const Backward& problem) {
+void run_backward(const Cuda& cuda, const Backward& problem) {
   using T = decltype(widen(X{}));
   const Workload work{problem.rows, problem.width, sizeof(X)};
   const Form form = problem.from_output                          ? Form::kFromOutput
@@ -195,21 +196,11 @@ void run_typed(const Cuda& cuda, const Backward& problem) {
     const int limit = launcher.resident_clusters();
     if (limit < layout.row_blocks) layout.row_blocks = resident_row_blocks(work, 1, limit);
   }
-  if (!problem.dweight && !problem.dbias) return launcher.run(problem);
+  if (layout.row_blocks == 1 || (!problem.dweight && !problem.dbias)) return launcher.run(problem);
 
   T* partials = cuda.scratch.allocate<T>(layout.row_blocks * 2 * problem.width);
   launcher.run(problem, partials);
   finish_column_sums(cuda, problem, partials, layout.row_blocks);
-}
-
-}  // namespace
-
-void run(const Cuda& cuda, const Backward& problem) {
-  dispatch(problem.input_dtype, [&]<class X>(Type<X>) {
-    dispatch(problem.dy.dtype, [&]<class Y>(Type<Y>) {
-      if constexpr (has_backward(kDTypeOf<X>, kDTypeOf<Y>)) run_typed<X, Y>(cuda, problem);
-    });
-  });
 }
 
 }  // namespace apex::norm

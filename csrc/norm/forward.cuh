@@ -1,10 +1,12 @@
 // The forward pass: a row goes from memory to registers and back, in many small blocks. It stays
 // packed in between, since what limits a block is how many bytes fit in flight in its registers.
+#pragma once
+
+#include "norm/cuda.h"
 #include "norm/fragment.cuh"
 #include "norm/launcher.cuh"
 
 namespace apex::norm {
-namespace {
 
 // Beside 16-bit X every matrix is X. Beside fp32, any may be narrower.
 template <class X, class Body>
@@ -230,28 +232,15 @@ Kernel<Forward> choose_kernel(const Forward& problem) {
   return ragged ? forward_kernel<X, kPacks, true, false> : forward_kernel<X, kPacks, false, false>;
 }
 
-// The one dtype that can hold all the matrices' values.
-DType common_dtype(const Forward& problem) {
-  const DType dtype = problem.x.dtype;
-  const bool uniform =
-      problem.y.dtype == dtype && (!problem.residual || problem.residual.dtype == dtype);
-  return uniform ? dtype : DType::kFloat32;
-}
-
-}  // namespace
-
-void run(const Cuda& cuda, const Forward& problem) {
-  dispatch(common_dtype(problem), [&]<class X>(Type<X>) {
-    if constexpr (!std::same_as<X, Bits16>) {
-      const Gpu gpu = current_gpu();
-      const Layout layout = forward_layout({problem.rows, problem.width, sizeof(X)},
-                                           static_cast<bool>(problem.residual), gpu);
-      const auto kernel = layout.packs == 2   ? choose_kernel<X, 2>(problem)
-                          : layout.packs == 4 ? choose_kernel<X, 4>(problem)
-                                              : choose_kernel<X, 8>(problem);
-      Launcher(cuda, gpu, kernel, layout).run(problem);
-    }
-  });
+template <class X>
+void run_forward(const Cuda& cuda, const Forward& problem) {
+  const Gpu gpu = current_gpu();
+  const Layout layout = forward_layout({problem.rows, problem.width, sizeof(X)},
+                                       static_cast<bool>(problem.residual), gpu);
+  const auto kernel = layout.packs == 2   ? choose_kernel<X, 2>(problem)
+                      : layout.packs == 4 ? choose_kernel<X, 4>(problem)
+                                          : choose_kernel<X, 8>(problem);
+  Launcher(cuda, gpu, kernel, layout).run(problem);
 }
 
 }  // namespace apex::norm

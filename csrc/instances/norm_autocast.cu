@@ -1,0 +1,8 @@
+#include "norm/backward.cuh"
+
+namespace apex::norm {
+
+template void run_backward<float, BFloat16>(const Cuda&, const Backward&);
+template void run_backward<float, Half>(const Cuda&, const Backward&);
+
+}  // namespace apex::norm

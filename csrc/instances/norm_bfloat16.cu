@@ -1,0 +1,9 @@
+#include "norm/backward.cuh"
+#include "norm/forward.cuh"
+
+namespace apex::norm {
+
+template void run_forward<BFloat16>(const Cuda&, const Forward&);
+template void run_backward<BFloat16, BFloat16>(const Cuda&, const Backward&);
+
+}  // namespace apex::norm

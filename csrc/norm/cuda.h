@@ -1,0 +1,16 @@
+// The GPU's passes for one storage type. csrc/instances/ compiles them, a type to a file.
+#pragma once
+
+#include "norm/norm.h"
+
+namespace apex::norm {
+
+// X can hold the values of all the matrices.
+template <class X>
+void run_forward(const Cuda& cuda, const Forward& problem);
+
+// X is how the normalised input and its gradients are stored, and Y the output and its gradient.
+template <class X, class Y>
+void run_backward(const Cuda& cuda, const Backward& problem);
+
+}  // namespace apex::norm
