@@ -17,7 +17,7 @@ def check(x, dim, keepdim=False):
 # Short, medium and long rows; few and many; then each of those along an inner or outer axis.
 SHAPES = [(1,), (7,), (300_001,), (1000, 1), (3001, 10), (257, 33), (67, 130), (4100, 1031)]
 SHAPES += [(5, 4099), (3, 70_001), (70_001, 3), (20_000, 16), (3, 150, 136), (2, 21, 33, 35)]
-SHAPES += [(2100, 4099), (5, 19, 1025), (700, 150)]
+SHAPES += [(2100, 4099), (5, 19, 1025), (700, 150), (3, 1001, 49), (2, 300, 255), (900, 257)]
 
 
 @each_dtype()
@@ -29,7 +29,9 @@ def test_every_axis(device, dtype, shape):
 
 
 @each_dtype()
-@pytest.mark.parametrize("shape", [(40, 9), (37, 1001), (8, 70_008), (5, 150, 64)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(40, 9), (37, 1001), (8, 70_008), (5, 150, 64), (3, 4001, 7)], ids=str
+)
 @pytest.mark.parametrize("rare", [0.0, -0.0, math.nan, math.inf, -math.inf])
 def test_ties_give_the_first_and_nan_wins(device, dtype, shape, rare):
     x = torch.randint(-2, 1, shape).to(dtype).masked_fill(torch.rand(shape) < 0.02, rare)
@@ -37,10 +39,11 @@ def test_ties_give_the_first_and_nan_wins(device, dtype, shape, rare):
         check(x.to(device), dim)
 
 
+@each_dtype()
 @pytest.mark.parametrize("value", [-math.inf, math.inf, math.nan])
-@pytest.mark.parametrize("shape", [(9, 10), (2, 100_000), (5000, 8)], ids=str)
-def test_a_constant_row_gives_zero(device, value, shape):
-    x = torch.full(shape, value, device=device)
+@pytest.mark.parametrize("shape", [(9, 10), (2, 100_000), (5000, 8), (9001, 5)], ids=str)
+def test_a_constant_row_gives_zero(device, dtype, value, shape):
+    x = Guarded()(torch.full(shape, value, device=device, dtype=dtype), 3)
     for function in (ops.argmax, ops.argmin):
         assert not function(x, 0).any()
         assert not function(x, 1).any()
@@ -49,7 +52,7 @@ def test_a_constant_row_gives_zero(device, value, shape):
 @each_dtype()
 @pytest.mark.parametrize("offset", [1, 3, 8])
 def test_neighbouring_memory_is_not_read(device, dtype, offset):
-    for shape in [(33, 5), (9, 77), (3, 9001), (40, 64)]:
+    for shape in [(33, 5), (9, 77), (3, 9001), (40, 64), (9001, 5), (3, 2001, 11)]:
         x = Guarded()(torch.randn(shape, device=device, dtype=dtype), offset)
         check(x, 0)
         check(x, 1)

@@ -1,7 +1,6 @@
 // Along the last axis, argmax is a row reduction. Along any other, a thread follows kLanes
 // neighbouring columns down the axis; blockDim.y threads and then slices share a long one.
-#include "reduce/argmax.h"
-#include "reduce/rows.cuh"
+#include "reduce/narrow_columns.cuh"
 
 namespace apex::reduce {
 namespace {
@@ -18,12 +17,10 @@ struct ColumnArguments {
 template <int kLanes>
 constexpr int kDepth = kLanes > 1 ? kBatch : 16;
 
-// Unaligned loads need half as many registers again, to be in flight together.
-template <bool kAligned>
-constexpr int kResidentBlocks = kAligned ? 4 : 3;
+constexpr int kResidentBlocks = 4;
 
 template <class S, int kLanes, bool kAligned, class T = MathOf<S>>
-__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kAligned>)
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
     column_kernel(const __grid_constant__ ColumnArguments<T> arguments) {
   using Bits = Word<kLanes * sizeof(S)>;
   const auto& [results, problem, groups, slice_length] = arguments;
@@ -40,15 +37,13 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kAligned>)
   const int64_t step = blockDim.y * problem.length_stride;
   await_prior_kernels();
 
-  T keys[kLanes];
-  int places[kLanes] = {};
-#pragma unroll
-  for (T& key : keys) key = -kInfinity<T>;
-  for (int first = threadIdx.y; first < length; first += kDepth<kLanes> * blockDim.y) {
+  Leaders<S, kLanes> leaders(op);
+  const int turns = ceil_div(max(length - static_cast<int>(threadIdx.y), 0), blockDim.y);
+  for (int first = 0; first < turns; first += kDepth<kLanes>) {
     Bits bits[kDepth<kLanes>];
 #pragma unroll
     for (int k = 0; k < kDepth<kLanes>; ++k, next += step) {
-      const bool exists = first + k * blockDim.y < length;
+      const bool exists = first + k < turns;
       if constexpr (!kAligned) {
         bits[k] = load_straddling<Bits>(next, 0, exists ? (1U << lanes) - 1 : 0);
       } else if (exists) {
@@ -57,16 +52,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kAligned>)
     }
 #pragma unroll
     for (int k = 0; k < kDepth<kLanes>; ++k) {
-      const int place = first + k * blockDim.y;
-      T values[kLanes];
-      unpack<S, kLanes>(bits[k], values);
-#pragma unroll
-      for (int i = 0; i < kLanes; ++i) {
-        if ((place < length) & beats(op.key(values[i]), keys[i])) {
-          keys[i] = op.key(values[i]);
-          places[i] = place;
-        }
-      }
+      if (first + k < turns) leaders.offer(bits[k], first + k);
     }
   }
 
@@ -78,8 +64,8 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kAligned>)
   const int thread = threadIdx.y * blockDim.x + threadIdx.x;
 #pragma unroll
   for (int i = 0; i < kLanes; ++i) {
-    all_keys[thread * kLanes + i] = keys[i];
-    all_places[thread * kLanes + i] = places[i];
+    all_keys[thread * kLanes + i] = leaders.key(i);
+    all_places[thread * kLanes + i] = leaders.turn(i) * blockDim.y + threadIdx.y;
   }
   all_columns[thread] = outer * problem.inner + column;
   all_lanes[thread] = lanes;
@@ -97,9 +83,7 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<kAligned>)
 
 template <class S, int kLanes, bool kAligned, class T = MathOf<S>>
 void reduce_columns(const Cuda& cuda, const ArgMaxProblem& problem) {
-  constexpr int64_t kWantedThreads =
-      128 * kResidentBlocks<kAligned> * kBlockThreads;  // fills an H100 once
-  constexpr int64_t kMaxSliceLength = 1 << 30;
+  constexpr int64_t kWantedThreads = 128 * kResidentBlocks * kBlockThreads;  // fills an H100 once
   const int64_t groups = ceil_div(problem.inner, kLanes);
   const int64_t across = problem.outer * groups;
   const int64_t along =
@@ -107,9 +91,9 @@ void reduce_columns(const Cuda& cuda, const ArgMaxProblem& problem) {
   const int x_shift =
       std::max(kBlockShift - ceil_log2(along), std::min(ceil_log2(across), kWarpShift));
   const dim3 threads(1 << x_shift, kBlockThreads >> x_shift);
-  const int slice_length =
-      round_up(std::min(ceil_div(problem.length, ceil_div(along, threads.y)), kMaxSliceLength),
-               threads.y * kDepth<kLanes>);
+  const int slice_length = round_up(std::min(ceil_div(problem.length, ceil_div(along, threads.y)),
+                                             int64_t{kMaxTurns} * threads.y),
+                                    threads.y * kDepth<kLanes>);
   const Results results(cuda, ArgMax<T>(problem), problem.outer * problem.inner,
                         ceil_div(problem.length, slice_length));
   launch(cuda, column_kernel<S, kLanes, kAligned>,
@@ -128,6 +112,7 @@ void run(const Cuda& cuda, const ArgMaxProblem& problem) {
     if ((reinterpret_cast<uintptr_t>(problem.data) | steps * sizeof(S)) % kPackBytes == 0) {
       return reduce_columns<S, kLanes, true>(cuda, problem);
     }
+    if (are_narrow(problem)) return reduce_narrow_columns<S>(cuda, problem);
     // Single elements of 16 bits keep too few bytes in flight.
     if constexpr (sizeof(S) == 2) {
       if (problem.inner >= kWarpSize * 2) return reduce_columns<S, kLanes, false>(cuda, problem);

@@ -1,0 +1,107 @@
+// argmax down the columns of dense matrices whose rows are a few unaligned packs. A block reads its
+// part of a matrix as one stream, a whole number of rows at a turn, so each lane keeps its column.
+#pragma once
+
+#include <numeric>
+
+#include "reduce/leaders.cuh"
+#include "reduce/rows.cuh"
+
+namespace apex::reduce {
+
+// The fewest whole packs that are also whole rows.
+inline int64_t period_packs(const ArgMaxProblem& problem) {
+  return problem.inner / std::gcd(problem.inner, kPackBytes / size_of(problem.dtype));
+}
+
+// A small matrix would not pay for the block's reduction.
+inline bool are_narrow(const ArgMaxProblem& problem) {
+  const int64_t bytes = problem.length * problem.inner * size_of(problem.dtype);
+  return problem.length_stride == problem.inner && period_packs(problem) <= kBlockThreads &&
+         bytes >= 2 * kBatch * kBlockThreads * kPackBytes;
+}
+
+template <class T>
+struct NarrowArguments {
+  Results<ArgMax<T>> results;
+  ArgMaxProblem problem;
+  Split split;
+  int turn_packs;
+};
+
+template <class S, class T = MathOf<S>>
+__global__ void __launch_bounds__(kBlockThreads)
+    narrow_kernel(const __grid_constant__ NarrowArguments<T> arguments) {
+  constexpr int kLanes = Slice<S>::kLanes;
+  const auto& [results, problem, split, turn_packs] = arguments;
+  const ArgMax<T>& op = results.op;
+  const int inner = problem.inner;
+  const Place place(split, blockIdx.x);
+  const S* matrix = static_cast<const S*>(problem.data) + place.row * problem.outer_stride;
+  const Slice<S> slice(split, matrix, problem.length * inner, place.slice);
+  const auto* packs = reinterpret_cast<const uint4*>(matrix + slice.column(0));
+  const auto pack_at = [&](int turn) { return turn * arguments.turn_packs + place.member; };
+  await_prior_kernels();
+
+  Leaders<S, kLanes> leaders(op);
+  for (int first = 0; place.member < turn_packs && slice.reaches(pack_at(first)); first += kBatch) {
+    uint4 bits[kBatch];
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) {
+      if (slice.touches(pack_at(first + k))) bits[k] = packs[pack_at(first + k)];
+    }
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) {
+      const int at = pack_at(first + k);
+      if (!slice.fills(at)) [[unlikely]] {
+        const PackRun<S> run(bits[k], 0, slice.touches(at) ? slice.lanes(at) : 0);
+        bits[k] = pack<S, kLanes>(run.padded(op.key(-kInfinity<T>)).values);
+      }
+      leaders.offer(bits[k], first + k);
+    }
+  }
+
+  // The lanes of one turn are rows of `inner` columns, and are folded in half until one is left.
+  __shared__ T keys[kBlockThreads * kLanes];
+  __shared__ int positions[kBlockThreads * kLanes];
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) {
+    keys[place.member * kLanes + i] = leaders.key(i);
+    positions[place.member * kLanes + i] = pack_at(leaders.turn(i)) * kLanes + i;
+  }
+  for (int rows = turn_packs * kLanes / inner; rows > 1; rows -= rows / 2) {
+    __syncthreads();
+    const int distance = (rows - rows / 2) * inner;
+    for (int i = place.member; i < rows / 2 * inner; i += kBlockThreads) {
+      const auto best = op({positions[i], keys[i]}, {positions[i + distance], keys[i + distance]});
+      keys[i] = best.key;
+      positions[i] = best.index;
+    }
+  }
+  __syncthreads();
+  for (int i = place.member; i < inner; i += kBlockThreads) {
+    // A lane that found nothing may name a position before the matrix.
+    const int64_t position = slice.column(0) + positions[i];
+    const int64_t index = keys[i] == -kInfinity<T> ? 0 : position / inner;
+    results.put(place.row * inner + (position % inner + inner) % inner, place.slice,
+                {index, keys[i]});
+  }
+}
+
+template <class S, class T = MathOf<S>>
+void reduce_narrow_columns(const Cuda& cuda, const ArgMaxProblem& problem) {
+  const int period = period_packs(problem);
+  const int turn_packs = kBlockThreads / period * period;
+  Split split{kBlockShift};
+  const int64_t packs = split.packs({problem.data, problem.dtype, problem.outer,
+                                     problem.length * problem.inner, problem.outer_stride});
+  const int64_t wanted = std::max<int64_t>(kWantedBlocks / problem.outer, 1);
+  const int64_t turns = ceil_div(packs, wanted * turn_packs);
+  split.slice_packs = turn_packs * round_up(std::min<int64_t>(turns, kMaxTurns), 2 * kBatch);
+  split.slices = ceil_div(packs, split.slice_packs);
+  const Results results(cuda, ArgMax<T>(problem), problem.outer * problem.inner, split.slices);
+  launch(cuda, narrow_kernel<S>, split.grid(problem.outer), {results, problem, split, turn_packs});
+  finish(cuda, results);
+}
+
+}  // namespace apex::reduce
