@@ -175,25 +175,31 @@ def targets(device: str) -> Iterator[Case]:
 
 
 def sweep(device: str) -> Iterator[Case]:
-    """Other shapes and dtypes, on which no peer may be ahead."""
+    """Other shapes and dtypes. No peer may be ahead, and large ones have the targets' shares."""
     count, limit = 2**27 if device == "cuda" else 2**23, level_with_peers
+
+    def large(fraction: float) -> Limit:
+        return limit if device == "cpu" else lambda r: min(limit(r), share(fraction)(r))
+
     for width, dtype in [
         *itertools.product((2, 21, 64, 100, 250, 1000, 5001, 50257), [BF16]),
         *itertools.product((10, 1000, 32000), [FP32]),
     ]:
-        yield argmax((count // width, width), 1, dtype, device, limit)
-        yield cross_entropy((count // width, width), dtype, device, limit)
+        by_width = large(0.7 if width < 100 else 0.9)
+        yield argmax((count // width, width), 1, dtype, device, by_width)
+        yield cross_entropy((count // width, width), dtype, device, by_width)
     for shape in [(1, 50257), (64, 151936), (256, 1000)]:
         yield argmax(shape, 1, FP16, device, limit)
         yield cross_entropy(shape, FP16, device, limit)
     for length, inner, dtype in [(19, 513 * 513, FP16), (3, 2**18, FP32), (1000, 49, BF16)]:
-        yield argmax((count // (length * inner), length, inner), 1, dtype, device, limit)
+        yield argmax((count // (length * inner), length, inner), 1, dtype, device, large(0.9))
     for width in (3, 1001):
-        yield argmax((count // width, width), 0, BF16, device, limit)
+        yield argmax((count // width, width), 0, BF16, device, large(0.9))
     for name, size, dtype in itertools.product(
         ("dot", "smooth_l1_loss"), (1000, 1_000_003, count - 5), (BF16, FP32)
     ):
-        yield pairwise(name, size, dtype, name != "dot", device, limit)
+        by_size = large(0.9) if size > count / 2 else limit
+        yield pairwise(name, size, dtype, name != "dot", device, by_size)
 
 
 def cases(device: str) -> Iterator[Case]:

@@ -76,9 +76,14 @@ struct RowLoss : CrossEntropyForward {
   }
 
   APEX_HD void finish(int64_t row, const State& state) const {
+    static_cast<T*>(losses)[row] = record(row, state);
+  }
+
+  // Keeps what the backward pass needs, and returns the loss.
+  [[nodiscard]] APEX_HD T record(int64_t row, const State& state) const {
     const T log_mass = std::log(state.mass);
     log_sum_exp[row] = static_cast<double>(state.peak) + log_mass;
-    static_cast<T*>(losses)[row] = ignores(row) ? 0 : shortfall(row, state) + log_mass;
+    return ignores(row) ? 0 : shortfall(row, state) + log_mass;
   }
 
   // How far the target's logit, smoothed, lies below the peak.
@@ -106,14 +111,14 @@ struct TotalLoss : CrossEntropyForward {
     int64_t count = 0;
   };
 
-  [[nodiscard]] reduce::Rows rows() const { return {losses, kDTypeOf<T>, 1, logits.count, 0}; }
+  [[nodiscard]] reduce::Rows rows() const { return {losses, kDTypeOf<T>, 1, length, 0}; }
   [[nodiscard]] APEX_HD static bool skips(int64_t /*row*/) { return false; }
 
   APEX_CALLS_BACK
   template <class Run>
   APEX_HD void add(State& state, const Run& run) const {
     state.sum += run.fold(T{0}, Sum{}, [](T loss, int) { return loss; });
-    state.count += run.fold(0, Sum{}, [&](T, int i) { return ignores(run.first + i) ? 0 : 1; });
+    state.count += run.fold(0, Sum{}, [&](T, int i) { return count_at(run.first + i); });
   }
 
   APEX_HD State operator()(const State& a, const State& b) const {
@@ -124,6 +129,14 @@ struct TotalLoss : CrossEntropyForward {
     if (mean) divisor() = static_cast<double>(state.count);
     *static_cast<T*>(total) = static_cast<T>(mean ? state.sum / divisor() : state.sum);
   }
+
+  [[nodiscard]] APEX_HD int count_at(int64_t i) const {
+    return counts != nullptr ? counts[i] : (ignores(i) ? 0 : 1);
+  }
+
+  // Each of the losses is a row's, or else the sum over so many rows that are not ignored.
+  int64_t length = logits.count;
+  const int* counts = nullptr;
 };
 
 // The gradient of a row that is not ignored.

@@ -1,3 +1,5 @@
+#include <cuda/std/utility>
+
 #include "loss/cross_entropy.h"
 #include "reduce/rows.cuh"
 
@@ -5,6 +7,44 @@ namespace apex::loss {
 namespace {
 
 using reduce::kBatch;
+
+template <class T>
+struct ShortTotalArguments {
+  RowLoss<T> op;
+  reduce::RowBlocks blocks;
+  int* counts;
+};
+
+// Leaves one loss for each block. Beside a few logits, a second look at each row would weigh.
+template <class S, bool kTeams, class T = MathOf<S>>
+__global__ void __launch_bounds__(reduce::kBlockThreads)
+    short_total_kernel(const __grid_constant__ ShortTotalArguments<T> arguments) {
+  using Totals = cuda::std::pair<T, int>;
+  const RowLoss<T>& op = arguments.op;
+  const auto add = [](Totals a, Totals b) {
+    return Totals{a.first + b.first, a.second + b.second};
+  };
+  await_prior_kernels();
+  Totals totals{};
+  reduce::reduce_block_rows<S, kTeams>(op, arguments.blocks, [&](int64_t row, const auto& state) {
+    const int count = op.ignores(row) ? 0 : 1;
+    totals = add(totals, {op.record(row, state), count});
+  });
+  totals = reduce::reduce_team(add, totals, reduce::kBlockShift);
+  if (threadIdx.x != 0) return;
+  static_cast<T*>(op.losses)[blockIdx.x] = totals.first;
+  arguments.counts[blockIdx.x] = totals.second;
+}
+
+template <class S, class T = MathOf<S>>
+TotalLoss<T> sum_short_rows(const Cuda& cuda, const CrossEntropyForward& problem) {
+  const reduce::RowBlocks blocks(problem.logits, reduce::kShortTeamShift);
+  const Grid grid = blocks.grid();
+  int* const counts = cuda.scratch.allocate<int>(grid.blocks.x);
+  launch(cuda, blocks.team_shift > 0 ? short_total_kernel<S, true> : short_total_kernel<S, false>,
+         grid, {{problem}, blocks, counts});
+  return {problem, grid.blocks.x, counts};
+}
 
 struct GradientArguments {
   CrossEntropyBackward problem;
@@ -109,8 +149,12 @@ __global__ void __launch_bounds__(reduce::kBlockThreads)
 void run(const Cuda& cuda, const CrossEntropyForward& problem) {
   dispatch_number(problem.logits.dtype, [&]<class S>(Type<S>) {
     using T = MathOf<S>;
-    reduce::reduce_rows<S>(cuda, RowLoss<T>{problem}, problem.logits);
-    const TotalLoss<T> total{problem};
+    TotalLoss<T> total{problem};
+    if (problem.total != nullptr && problem.logits.count > 0 && reduce::are_short(problem.logits)) {
+      total = sum_short_rows<S>(cuda, problem);
+    } else {
+      reduce::reduce_rows<S>(cuda, RowLoss<T>{problem}, problem.logits);
+    }
     if (problem.total != nullptr) reduce::reduce_rows<T>(cuda, total, total.rows());
   });
 }

@@ -104,6 +104,19 @@ struct RowBlocks {
   }
 };
 
+// Calls finish(row, state) for each of the block's rows, in one of its threads.
+template <class S, bool kTeams, class Op, class Finish>
+__device__ void reduce_block_rows(const Op& op, const RowBlocks& blocks, Finish finish) {
+  blocks.visit<S, kTeams>([&](int64_t row) { return op.skips(row); },
+                          [&](int64_t row, const SharedRun<S>& run, bool skipped) {
+                            typename Op::State state;
+                            if (!skipped) op.add(state, run);
+                            if (kTeams)
+                              state = reduce_lanes<kShortTeamShift>(op, state, blocks.team_shift);
+                            if (!kTeams || (run.first == 0 && run.size > 0)) finish(row, state);
+                          });
+}
+
 template <class Op>
 struct ShortRowArguments {
   Op op;
@@ -114,16 +127,9 @@ template <class S, class Op, bool kTeams>
 __global__ void __launch_bounds__(kBlockThreads)
     short_row_kernel(const __grid_constant__ ShortRowArguments<Op> arguments) {
   const Op& op = arguments.op;
-  const RowBlocks& blocks = arguments.blocks;
   await_prior_kernels();
-  blocks.visit<S, kTeams>([&](int64_t row) { return op.skips(row); },
-                          [&](int64_t row, const SharedRun<S>& run, bool skipped) {
-                            typename Op::State state;
-                            if (!skipped) op.add(state, run);
-                            if (kTeams)
-                              state = reduce_lanes<kShortTeamShift>(op, state, blocks.team_shift);
-                            if (!kTeams || (run.first == 0 && run.size > 0)) op.finish(row, state);
-                          });
+  reduce_block_rows<S, kTeams>(op, arguments.blocks,
+                               [&](int64_t row, const auto& state) { op.finish(row, state); });
 }
 
 template <class S, class Op>
