@@ -60,6 +60,7 @@ class OptimizerStep {
 
   StepResult run(optim::Clipping clipping) {
     gather();
+    refuse_repeats();
     const py::object max_norm = optimizer_.attr(interned<"max_grad_norm">());
     const bool needs_norm = !max_norm.is_none() || scaling_.checks_overflow();
     auto [norm, skipped] = StepResult{measure(needs_norm), std::nullopt};
@@ -144,7 +145,7 @@ class OptimizerStep {
     for (int64_t g = 0; g < groups_.size(); ++g) {
       param_count_ += ParamGroup(groups_[g], g).params().size();
     }
-    AddressSet seen(param_count_);
+    addresses_.reserve(param_count_);
     for (int64_t g = 0; g < groups_.size(); ++g) {
       const ParamGroup group(groups_[g], g);
       const Items params = group.params();
@@ -153,7 +154,7 @@ class OptimizerStep {
         if (i == 0) home_ = as_tensor(params[i])->device();
         try {
           look_ahead_of_param(params, i);
-          visit(group, params[i], seen);
+          addresses_.push_back(visit(group, params[i]));
         } catch (const OperandError& error) {
           TORCH_CHECK(false, operand_name(group, error.operand), group.param_name(i), " ",
                       error.problem);
@@ -162,13 +163,26 @@ class OptimizerStep {
     }
   }
 
-  // Flattened, since in a file as large as torch's headers make it GCC stops inlining even their
-  // getters. What is rare is kept out of line.
-  [[gnu::flatten, gnu::noinline]] void visit(const ParamGroup& group, py::handle param,
-                                             AddressSet& seen) {
+  // Apart from the walk, whose prefetches each probe of the set would have to wait behind.
+  void refuse_repeats() const {
+    AddressSet seen(addresses_.size());
+    const auto repeat = std::ranges::find_if_not(
+        addresses_, [&](const void* address) { return seen.insert(address); });
+    if (repeat == addresses_.end()) return;
+    for (int64_t g = 0, i = repeat - addresses_.begin();; ++g) {
+      const ParamGroup group(groups_[g], g);
+      TORCH_CHECK(i >= group.params().size(), group.param_name(i),
+                  " is listed twice, or shares memory with another param");
+      i -= group.params().size();
+    }
+  }
+
+  // Returns the weight's address. Flattened, since in a file as large as torch's headers make it
+  // GCC stops inlining even their getters. What is rare is kept out of line.
+  [[gnu::flatten, gnu::noinline]] const void* visit(const ParamGroup& group, py::handle param) {
     const StateReader::Tensors* entry = states_.advance(param);
     const at::Tensor& grad = grad_of(THPVariable_Unpack(param.ptr()));
-    if (!grad.defined()) return;
+    if (!grad.defined()) return nullptr;
     const Shards::Local local = shards_.add(param, grad);
     DeviceWork& work = works_.of(local.weight);
     if (work.current_group != group.index()) open_group(work, group);
@@ -180,8 +194,7 @@ class OptimizerStep {
     ParamState state;
     if (entry == nullptr || !read_state(work, local.weight, *entry, state)) [[unlikely]]
       state = find_state(work, group, param, local);
-    if (!seen.insert(add_row(work, param, local, state)))
-      OperandError::raise(optim::kWeight, "is listed twice, or shares memory with another param");
+    return add_row(work, param, local, state);
   }
 
   [[gnu::noinline]] void open_group(DeviceWork& work, const ParamGroup& group) {
@@ -219,7 +232,6 @@ class OptimizerStep {
     return state;
   }
 
-  // Returns the weight's address.
   const void* add_row(DeviceWork& work, py::handle param, const Shards::Local& local,
                       ParamState& state) {
     const auto& [spread, weight, grad] = local;
@@ -346,6 +358,7 @@ class OptimizerStep {
   const bool master_weights_;
   const bool capturable_;
   size_t param_count_ = 0;
+  std::vector<const void*> addresses_;  // of each param, or null if it takes no part
   c10::Device home_ = at::kCPU;
   PerDevice<DeviceWork> works_;
   Shards shards_{[this] { return optimizer_.attr("_params"); }};

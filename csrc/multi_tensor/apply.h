@@ -12,7 +12,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cstring>
 #include <span>
 
 #include "core/backend.h"
@@ -31,8 +30,8 @@ struct Row {
   // All the dtypes, a byte each.
   [[nodiscard]] uint64_t dtypes() const {
     uint64_t bytes = 0;
-    static_assert(sizeof(dtype) <= sizeof(bytes));
-    std::memcpy(&bytes, dtype, sizeof(dtype));
+    static_assert(N <= sizeof(bytes));
+    for (int k = 0; k < N; ++k) bytes |= static_cast<uint64_t>(dtype[k]) << 8 * k;
     return bytes;
   }
 

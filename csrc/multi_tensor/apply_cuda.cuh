@@ -1,6 +1,7 @@
 // The CUDA traversal: a block for each chunk of each row.
 #pragma once
 
+#include <cstring>
 #include <cub/block/block_reduce.cuh>
 
 #include "core/launch.cuh"

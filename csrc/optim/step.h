@@ -4,6 +4,8 @@
 //   update   applies the formula to every element
 #pragma once
 
+#include <memory>
+
 #include "optim/batch.h"
 
 namespace apex::optim {
@@ -115,33 +117,42 @@ using BFloat16Update = Update<R, BFloat16Moments, kLast>;
 template <class R, Access kLast>
 using Int8Update = Update<R, Int8Moments, kLast>;
 
-// Updates the rows that are for this op. The others stay in the list as empty ones, so that each
-// row's place is still that of its plan.
+// A bit for each kind of update op.
+constexpr unsigned format_bit(DType moments, bool lacks_last) {
+  if (moments != kBF16 && moments != DType::kBits8) return 1;
+  return (moments == kBF16 ? 2U : 8U) << (lacks_last ? 1 : 0);
+}
+
+template <int N>
+unsigned format_bit(const multi_tensor::Row<N>& row) {
+  return format_bit(row.dtype[kFirstMoment], row.dtype[N - 1] == DType::kAbsent);
+}
+
+// Updates the rows that are for this op; `formats` has the bits of all rows. The others stay in the
+// list as empty ones, so that each row's place is still that of its plan.
 template <class Format, Access kLast, class R, class Backend>
-void update_format(const Backend& backend, const Batch<R>& batch, const PlanSlot<R>* plans) {
+void update_format(const Backend& backend, const Batch<R>& batch, const PlanSlot<R>* plans,
+                   unsigned formats) {
   using Op = Update<R, Format, kLast>;
-  const auto fits = [](const typename Batch<R>::Row& row) {
-    const DType first = row.dtype[kFirstMoment];
-    if (first != kBF16 && first != DType::kBits8) return Op::kIsPlain;
-    const bool lacks_last = row.dtype[kFirstMoment + R::kMoments - 1] == DType::kAbsent;
-    return first == Format::kDType && lacks_last == (kLast == kUnused);
-  };
+  constexpr bool kHasScales = std::same_as<Format, Int8Moments>;
+  constexpr unsigned kBit = format_bit(Format::kDType, kLast == kUnused);
+  if ((formats & kBit) == 0) return;
   const Op op{{{{}, plans}}};
-  const auto fitting = std::ranges::count_if(batch.rows, fits);
-  if (fitting == 0) return;
-  if constexpr (!std::same_as<Format, Int8Moments>) {
-    if (fitting == std::ssize(batch.rows)) return multi_tensor::apply(backend, op, batch.rows);
+  if constexpr (!kHasScales) {
+    if (formats == kBit) return multi_tensor::apply(backend, op, batch.rows);
   }
-  std::vector<multi_tensor::Row<Op::kOperands>> rows(batch.rows.size());
-  for (size_t i = 0; i < rows.size(); ++i) {
-    if (!fits(batch.rows[i])) continue;
-    if constexpr (std::same_as<Format, Int8Moments>) {
+  const size_t count = batch.rows.size();
+  const auto rows = std::make_unique_for_overwrite<multi_tensor::Row<Op::kOperands>[]>(count);
+  for (size_t i = 0; i < count; ++i) {
+    if (format_bit(batch.rows[i]) != kBit) {
+      rows[i] = {};
+    } else if constexpr (kHasScales) {
       rows[i] = Int8Moments::with_scales(batch.rows[i], batch.scales[i]);
     } else {
       rows[i] = batch.rows[i];
     }
   }
-  multi_tensor::apply(backend, op, rows);
+  multi_tensor::apply(backend, op, {rows.get(), count});
 }
 
 // Takes all the memory that it needs when it is built, so that running out changes nothing.
@@ -162,13 +173,15 @@ class Updater {
     prepare(backend, batch_, gradients, plans_);
     if (!batch_.compact)
       return multi_tensor::apply(backend, PlainUpdate<R>{{{{}, plans_}}}, batch_.rows);
-    update_format<PlainMoments, kOptionalUpdate>(backend, batch_, plans_);
+    unsigned formats = 0;
+    for (const auto& row : batch_.rows) formats |= format_bit(row);
+    update_format<PlainMoments, kOptionalUpdate>(backend, batch_, plans_, formats);
     if constexpr (R::kNarrowestMoments != kF32)
-      update_format<BFloat16Moments, kUpdate>(backend, batch_, plans_);
+      update_format<BFloat16Moments, kUpdate>(backend, batch_, plans_, formats);
     if constexpr (R::kNarrowestMoments == DType::kBits8) {
-      update_format<BFloat16Moments, kUnused>(backend, batch_, plans_);
-      update_format<Int8Moments, kUpdate>(backend, batch_, plans_);
-      update_format<Int8Moments, kUnused>(backend, batch_, plans_);
+      update_format<BFloat16Moments, kUnused>(backend, batch_, plans_, formats);
+      update_format<Int8Moments, kUpdate>(backend, batch_, plans_, formats);
+      update_format<Int8Moments, kUnused>(backend, batch_, plans_, formats);
     }
   }
 
