@@ -32,7 +32,7 @@ def test_every_layout_can_run_and_covers_its_rows(gpu, element_bytes, residual):
 
         assert forward.row_blocks * forward.teams_per_block >= rows
         assert forward.team_threads <= 32 or forward.teams_per_block == 1
-        assert forward.packs in ((2, 4) if residual else (2, 4, 8))
+        assert forward.packs in ((2, 4) if residual else (2, 4, 5, 8))
         teams = backward.row_blocks * backward.teams_per_block
         assert teams >= rows or teams * width % lanes == 0
         assert (backward.row_blocks - 1) * backward.teams_per_block < rows

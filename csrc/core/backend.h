@@ -38,4 +38,8 @@ struct Cuda {
   CUstream_st* stream;  // on the current device
 };
 
+// GPU blocks that compute between their loads and their stores leave the memory idle at times,
+// unless they prefetch what a later block will read. At 8 MB an H100's L2 cache drops it again.
+inline constexpr int kLeadBytes = 3 << 20;
+
 }  // namespace apex

@@ -44,6 +44,18 @@ __device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Of the whole packs in the range, on Hopper and later. One thread calls it for all.
+__device__ __forceinline__ void prefetch_range([[maybe_unused]] const void* address,
+                                               [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  const int head = -reinterpret_cast<uintptr_t>(address) % 16;
+  if (bytes - head < 16) return;
+  asm volatile(
+      "cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<const char*>(address) + head),
+      "r"((bytes - head) & ~15));
+#endif
+}
+
 inline unsigned block_count(int64_t blocks) {
   if (!std::in_range<int>(blocks))
     throw std::length_error("apex: too many elements for one launch");

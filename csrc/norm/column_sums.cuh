@@ -51,9 +51,10 @@ __device__ void write_partial_sums(const F& fragment, const Backward& problem,
                        totals);
     } else {
       const Vector& result = array == 0 ? problem.dweight : problem.dbias;
-#pragma unroll
-      for (int i = 0; i < kJob; ++i)
-        store_element(result.data, result.dtype, column + i, totals[i]);
+      if (!result) continue;
+      dispatch_operand<T>(result.dtype, [&]<class S>(Type<S>) {
+        store_pack<kJob>(static_cast<S*>(result.data) + column, totals);
+      });
     }
   }
 }

@@ -165,6 +165,17 @@ __device__ void write_output(const F& fragment, const Forward& problem, const Ro
   });
 }
 
+template <class F>
+__device__ void prefetch_ahead(const F& fragment, const Forward& problem, int lead_rows) {
+  const int64_t row = fragment.first_row + lead_rows;
+  if (row >= problem.rows) return;
+  const int64_t column = max(fragment.slice_begin(fragment.slice, fragment.first_row), int64_t{0});
+  const int bytes = size_of(problem.x.dtype);
+  prefetch_range(
+      static_cast<const char*>(problem.x.data) + (row * problem.x.stride + column) * bytes,
+      fragment.slice_size(fragment.slice) * bytes);
+}
+
 // Left alone, the compiler keeps the whole row unpacked, and fewer blocks fit.
 constexpr int register_limit(int packs, bool heavy) {
   return packs == 8 ? 64 : 32 + 4 * packs + (heavy ? 8 : 0);
@@ -188,6 +199,8 @@ __global__ void __maxnreg__(register_limit(kPacks*(kResidual ? 2 : 1), kRagged |
   }
   await_prior_kernels();
   Row<X, F> x(fragment, problem.x);
+  if (!kResidual && layout.lead_rows > 0 && threadIdx.x == 0)
+    prefetch_ahead(fragment, problem, layout.lead_rows);
   if constexpr (kResidual) {
     Row<X, F> residual(fragment, problem.residual);
     x.settle(fragment, problem.x);
@@ -223,7 +236,7 @@ __global__ void __maxnreg__(register_limit(kPacks*(kResidual ? 2 : 1), kRagged |
 template <class X, int kPacks>
 Kernel<Forward> choose_kernel(const Forward& problem) {
   const bool ragged = is_ragged(problem, kPackBytes / sizeof(X));
-  if constexpr (kPacks < 8) {
+  if constexpr (kPacks <= 4) {
     if (problem.residual) {
       return ragged ? forward_kernel<X, kPacks, true, true>
                     : forward_kernel<X, kPacks, false, true>;
@@ -239,6 +252,7 @@ void run_forward(const Cuda& cuda, const Forward& problem) {
                                        static_cast<bool>(problem.residual), gpu);
   const auto kernel = layout.packs == 2   ? choose_kernel<X, 2>(problem)
                       : layout.packs == 4 ? choose_kernel<X, 4>(problem)
+                      : layout.packs == 5 ? choose_kernel<X, 5>(problem)
                                           : choose_kernel<X, 8>(problem);
   Launcher(cuda, gpu, kernel, layout).run(problem);
 }

@@ -5,6 +5,7 @@
 #include <bit>
 #include <numeric>
 
+#include "core/backend.h"
 #include "core/portable.h"
 
 namespace apex::norm {
@@ -45,6 +46,25 @@ int teams_that_fill(int block_threads, const Layout& layout, const Workload& wor
   return static_cast<int>(std::clamp<int64_t>(block_threads / layout.team_threads, 1, spread));
 }
 
+int forward_packs(const Workload& work, bool has_residual, const Gpu& gpu) {
+  const int64_t row_packs = packs_per_row(work);
+  const bool ragged = shift_period(work) > 1;
+  const auto threads = [&](int packs) {
+    return form_team(work, gpu, packs, kMaxBlockThreads).team_threads;
+  };
+  // Two keep a short row's accesses together (95% against 89% at width 64). Rows that start inside
+  // a sector need that for longer (93% against 80% at 104), if the team is two thirds full.
+  if (row_packs <= (ragged ? 16 : 8)) return 2;
+  if (!ragged && row_packs % 2 != 0 && row_packs <= 32 && 3 * row_packs > 4 * threads(2)) return 2;
+  // Beside a residual, four already fill the registers.
+  if (has_residual) return 4;
+  // Eight put off the cluster (96% against 91% at 32768).
+  if (row_packs > int64_t{4} * kMaxBlockThreads) return 8;
+  // Five can spare a team that would be half idle (87% against 64% at 1030).
+  const bool may_take_five = ragged ? threads(5) >= 8 : threads(5) == kWarp;
+  return may_take_five && threads(5) < threads(4) ? 5 : 4;
+}
+
 struct Candidate {
   Layout layout;
   int resident_rows;
@@ -77,13 +97,9 @@ Candidate backward_candidate(const Workload& work, int shares, int staged_bytes,
 }  // namespace
 
 Layout forward_layout(const Workload& work, bool has_residual, const Gpu& gpu) {
-  // Two packs keep a short row's accesses together (95% against 89% at width 64). Eight put off
-  // the cluster (96% against 91% at 32768); beside a residual, four already fill the registers.
-  const int64_t row_packs = packs_per_row(work);
-  const bool wide = row_packs > int64_t{4} * kMaxBlockThreads && !has_residual;
-  const int packs = wide ? 8 : row_packs > 8 ? 4 : 2;
+  const int packs = forward_packs(work, has_residual, gpu);
   Layout layout = form_team(work, gpu, packs, kMaxBlockThreads);
-  if (wide && layout.slices > 1) {
+  if (packs == 8 && layout.slices > 1) {
     // A cluster waits for its slowest block, so more, smaller ones should share a multiprocessor.
     const Layout finer = form_team(work, gpu, packs, kMaxBlockThreads / 2);
     if (finer.clustered) layout = finer;
@@ -95,6 +111,9 @@ Layout forward_layout(const Workload& work, bool has_residual, const Gpu& gpu) {
     layout.teams_per_block = teams_that_fill(128, layout, work, gpu);
   }
   layout.row_blocks = static_cast<int>(ceil_div(work.rows, layout.teams_per_block));
+  // 97% against 93% at 32768 under autocast, but narrow rows lose by it.
+  const int64_t row_bytes = work.width * work.element_bytes;
+  if (row_bytes >= 8192) layout.lead_rows = static_cast<int>(kLeadBytes / row_bytes);
   return layout;
 }
 

@@ -39,6 +39,7 @@ struct Layout {
   bool clustered;  // the slices meet in a cluster; otherwise in memory, between two launches
   int row_blocks;
   int shared_bytes;
+  int lead_rows;  // how far ahead of its own row a forward team prefetches, if at all
 };
 
 Layout forward_layout(const Workload& work, bool has_residual, const Gpu& gpu);
