@@ -176,7 +176,7 @@ def targets(device: str) -> Iterator[Case]:
 
 def sweep(device: str) -> Iterator[Case]:
     """Other shapes and dtypes. No peer may be ahead, and large ones have the targets' shares."""
-    count, limit = 2**27 if device == "cuda" else 2**23, level_with_peers
+    count, limit = 2**28 if device == "cuda" else 2**23, level_with_peers
 
     def large(fraction: float) -> Limit:
         return limit if device == "cpu" else lambda r: min(limit(r), share(fraction)(r))

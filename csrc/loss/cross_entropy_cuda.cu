@@ -16,7 +16,7 @@ struct ShortTotalArguments {
 };
 
 // Leaves one loss for each block. Beside a few logits, a second look at each row would weigh.
-template <class S, bool kTeams, class T = MathOf<S>>
+template <class S, class T = MathOf<S>>
 __global__ void __launch_bounds__(reduce::kBlockThreads)
     short_total_kernel(const __grid_constant__ ShortTotalArguments<T> arguments) {
   using Totals = cuda::std::pair<T, int>;
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(reduce::kBlockThreads)
   };
   await_prior_kernels();
   Totals totals{};
-  reduce::reduce_block_rows<S, kTeams>(op, arguments.blocks, [&](int64_t row, const auto& state) {
+  reduce::reduce_block_rows<S, false>(op, arguments.blocks, [&](int64_t row, const auto& state) {
     const int count = op.ignores(row) ? 0 : 1;
     totals = add(totals, {op.record(row, state), count});
   });
@@ -36,13 +36,20 @@ __global__ void __launch_bounds__(reduce::kBlockThreads)
   arguments.counts[blockIdx.x] = totals.second;
 }
 
+// Returns what is left to add up.
 template <class S, class T = MathOf<S>>
-TotalLoss<T> sum_short_rows(const Cuda& cuda, const CrossEntropyForward& problem) {
-  const reduce::RowBlocks blocks(problem.logits, reduce::kShortTeamShift);
+TotalLoss<T> form_losses(const Cuda& cuda, const CrossEntropyForward& problem) {
+  constexpr int kMaxTinyBytes = 64;  // at 200, the block's sum costs more than it saves
+  const reduce::Rows& logits = problem.logits;
+  const bool is_tiny = reduce::are_short(logits) && logits.length * sizeof(S) < kMaxTinyBytes;
+  if (problem.total == nullptr || logits.count == 0 || !is_tiny) {
+    reduce::reduce_rows<S>(cuda, RowLoss<T>{problem}, logits);
+    return {problem};
+  }
+  const reduce::RowBlocks blocks(logits, 0);
   const Grid grid = blocks.grid();
   int* const counts = cuda.scratch.allocate<int>(grid.blocks.x);
-  launch(cuda, blocks.team_shift > 0 ? short_total_kernel<S, true> : short_total_kernel<S, false>,
-         grid, {{problem}, blocks, counts});
+  launch(cuda, short_total_kernel<S>, grid, {{problem}, blocks, counts});
   return {problem, grid.blocks.x, counts};
 }
 
@@ -149,12 +156,7 @@ __global__ void __launch_bounds__(reduce::kBlockThreads)
 void run(const Cuda& cuda, const CrossEntropyForward& problem) {
   dispatch_number(problem.logits.dtype, [&]<class S>(Type<S>) {
     using T = MathOf<S>;
-    TotalLoss<T> total{problem};
-    if (problem.total != nullptr && problem.logits.count > 0 && reduce::are_short(problem.logits)) {
-      total = sum_short_rows<S>(cuda, problem);
-    } else {
-      reduce::reduce_rows<S>(cuda, RowLoss<T>{problem}, problem.logits);
-    }
+    const TotalLoss<T> total = form_losses<S>(cuda, problem);
     if (problem.total != nullptr) reduce::reduce_rows<T>(cuda, total, total.rows());
   });
 }

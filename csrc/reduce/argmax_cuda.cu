@@ -17,10 +17,15 @@ struct ColumnArguments {
 template <int kLanes>
 constexpr int kDepth = kLanes > 1 ? kBatch : 16;
 
-constexpr int kResidentBlocks = 4;
+// A block reads part of a row, and unaligned parts fetch the sectors at their ends twice. So those
+// get blocks that are twice as wide.
+template <bool kAligned>
+constexpr int kWidening = kAligned ? 0 : 1;
+template <bool kAligned>
+constexpr int kThreads = kBlockThreads << kWidening<kAligned>;
 
 template <class S, int kLanes, bool kAligned, class T = MathOf<S>>
-__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
+__global__ void __launch_bounds__(kThreads<kAligned>, kColumnResidentBlocks >> kWidening<kAligned>)
     column_kernel(const __grid_constant__ ColumnArguments<T> arguments) {
   using Bits = Word<kLanes * sizeof(S)>;
   const auto& [results, problem, groups, slice_length] = arguments;
@@ -57,10 +62,10 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
   }
 
   // Turning the block's results round in shared memory also makes their stores coalesce.
-  __shared__ T all_keys[kBlockThreads * kLanes];
-  __shared__ int all_places[kBlockThreads * kLanes];
-  __shared__ int64_t all_columns[kBlockThreads];
-  __shared__ int all_lanes[kBlockThreads];
+  __shared__ T all_keys[kThreads<kAligned> * kLanes];
+  __shared__ int all_places[kThreads<kAligned> * kLanes];
+  __shared__ int64_t all_columns[kThreads<kAligned>];
+  __shared__ int all_lanes[kThreads<kAligned>];
   const int thread = threadIdx.y * blockDim.x + threadIdx.x;
 #pragma unroll
   for (int i = 0; i < kLanes; ++i) {
@@ -71,10 +76,10 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
   all_lanes[thread] = lanes;
   __syncthreads();
   const int width = blockDim.x * kLanes;
-  for (int i = thread; i < width; i += kBlockThreads) {
+  for (int i = thread; i < width; i += kThreads<kAligned>) {
     if (i % kLanes >= all_lanes[i / kLanes]) continue;
     typename ArgMax<T>::State state{origin + all_places[i], all_keys[i]};
-    for (int j = i + width; j < kBlockThreads * kLanes; j += width) {
+    for (int j = i + width; j < kThreads<kAligned> * kLanes; j += width) {
       state = op(state, {origin + all_places[j], all_keys[j]});
     }
     results.put(all_columns[i / kLanes] + i % kLanes, slice, state);
@@ -83,14 +88,14 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
 
 template <class S, int kLanes, bool kAligned, class T = MathOf<S>>
 void reduce_columns(const Cuda& cuda, const ArgMaxProblem& problem) {
-  constexpr int64_t kWantedThreads = 128 * kResidentBlocks * kBlockThreads;  // fills an H100 once
+  constexpr int64_t kWantedThreads = kColumnBlocks * kBlockThreads;
   const int64_t groups = ceil_div(problem.inner, kLanes);
   const int64_t across = problem.outer * groups;
   const int64_t along =
       std::clamp<int64_t>(kWantedThreads / across, 1, ceil_div(problem.length, 2 * kDepth<kLanes>));
-  const int x_shift =
-      std::max(kBlockShift - ceil_log2(along), std::min(ceil_log2(across), kWarpShift));
-  const dim3 threads(1 << x_shift, kBlockThreads >> x_shift);
+  const int x_shift = std::max(ceil_log2(kThreads<kAligned>) - ceil_log2(along),
+                               std::min(ceil_log2(across), kWarpShift + kWidening<kAligned>));
+  const dim3 threads(1 << x_shift, kThreads<kAligned> >> x_shift);
   const int slice_length = round_up(std::min(ceil_div(problem.length, ceil_div(along, threads.y)),
                                              int64_t{kMaxTurns} * threads.y),
                                     threads.y * kDepth<kLanes>);

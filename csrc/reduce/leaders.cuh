@@ -7,6 +7,9 @@
 namespace apex::reduce {
 
 inline constexpr int kMaxTurns = 1 << 16;
+// A block leaves a partial result for each of its columns, so few blocks do best.
+inline constexpr int kColumnResidentBlocks = 4;
+inline constexpr int64_t kColumnBlocks = 128 * kColumnResidentBlocks;  // fills an H100 once
 
 template <class S, int kLanes>
 class Leaders {

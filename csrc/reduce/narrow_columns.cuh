@@ -9,6 +9,8 @@
 
 namespace apex::reduce {
 
+inline constexpr int kNarrowBatch = 2 * kBatch;
+
 // The fewest whole packs that are also whole rows.
 inline int64_t period_packs(const ArgMaxProblem& problem) {
   return problem.inner / std::gcd(problem.inner, kPackBytes / size_of(problem.dtype));
@@ -18,7 +20,7 @@ inline int64_t period_packs(const ArgMaxProblem& problem) {
 inline bool are_narrow(const ArgMaxProblem& problem) {
   const int64_t bytes = problem.length * problem.inner * size_of(problem.dtype);
   return problem.length_stride == problem.inner && period_packs(problem) <= kBlockThreads &&
-         bytes >= 2 * kBatch * kBlockThreads * kPackBytes;
+         bytes >= kNarrowBatch * kBlockThreads * kPackBytes;
 }
 
 template <class T>
@@ -30,7 +32,7 @@ struct NarrowArguments {
 };
 
 template <class S, class T = MathOf<S>>
-__global__ void __launch_bounds__(kBlockThreads)
+__global__ void __launch_bounds__(kBlockThreads, kColumnResidentBlocks)
     narrow_kernel(const __grid_constant__ NarrowArguments<T> arguments) {
   constexpr int kLanes = Slice<S>::kLanes;
   const auto& [results, problem, split, turn_packs] = arguments;
@@ -44,21 +46,31 @@ __global__ void __launch_bounds__(kBlockThreads)
   await_prior_kernels();
 
   Leaders<S, kLanes> leaders(op);
-  for (int first = 0; place.member < turn_packs && slice.reaches(pack_at(first)); first += kBatch) {
-    uint4 bits[kBatch];
+  const auto padded = [&](const uint4& bits, uint32_t lanes) {
+    return pack<S, kLanes>(PackRun<S>(bits, 0, lanes).padded(op.key(-kInfinity<T>)).values);
+  };
+  // For the packs at the matrix's two ends.
+  const auto offer_if_partial = [&](int turn) {
+    const int at = pack_at(turn);
+    if (!slice.touches(at) || slice.fills(at)) return;
+    const uint4 bits = packs[at];
+    leaders.offer(padded(bits, slice.lanes(at)), turn);
+  };
+  if (place.member < turn_packs) {
+    offer_if_partial(0);
+    int turn = 0;
+    for (; slice.reaches(pack_at(turn)); turn += kNarrowBatch) {
+      uint4 bits[kNarrowBatch];
 #pragma unroll
-    for (int k = 0; k < kBatch; ++k) {
-      if (slice.touches(pack_at(first + k))) bits[k] = packs[pack_at(first + k)];
-    }
-#pragma unroll
-    for (int k = 0; k < kBatch; ++k) {
-      const int at = pack_at(first + k);
-      if (!slice.fills(at)) [[unlikely]] {
-        const PackRun<S> run(bits[k], 0, slice.touches(at) ? slice.lanes(at) : 0);
-        bits[k] = pack<S, kLanes>(run.padded(op.key(-kInfinity<T>)).values);
+      for (int k = 0; k < kNarrowBatch; ++k) {
+        bits[k] = padded({}, 0);
+        if (slice.fills(pack_at(turn + k))) bits[k] = packs[pack_at(turn + k)];
       }
-      leaders.offer(bits[k], first + k);
+#pragma unroll
+      for (int k = 0; k < kNarrowBatch; ++k) leaders.offer(bits[k], turn + k);
     }
+#pragma unroll 1
+    for (int late = max(turn - kNarrowBatch, 1); late < turn; ++late) offer_if_partial(late);
   }
 
   // The lanes of one turn are rows of `inner` columns, and are folded in half until one is left.
@@ -72,6 +84,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   for (int rows = turn_packs * kLanes / inner; rows > 1; rows -= rows / 2) {
     __syncthreads();
     const int distance = (rows - rows / 2) * inner;
+#pragma unroll 1
     for (int i = place.member; i < rows / 2 * inner; i += kBlockThreads) {
       const auto best = op({positions[i], keys[i]}, {positions[i + distance], keys[i + distance]});
       keys[i] = best.key;
@@ -95,9 +108,9 @@ void reduce_narrow_columns(const Cuda& cuda, const ArgMaxProblem& problem) {
   Split split{kBlockShift};
   const int64_t packs = split.packs({problem.data, problem.dtype, problem.outer,
                                      problem.length * problem.inner, problem.outer_stride});
-  const int64_t wanted = std::max<int64_t>(kWantedBlocks / problem.outer, 1);
+  const int64_t wanted = std::max<int64_t>(kColumnBlocks / problem.outer, 1);
   const int64_t turns = ceil_div(packs, wanted * turn_packs);
-  split.slice_packs = turn_packs * round_up(std::min<int64_t>(turns, kMaxTurns), 2 * kBatch);
+  split.slice_packs = turn_packs * round_up(std::min<int64_t>(turns, kMaxTurns), kNarrowBatch);
   split.slices = ceil_div(packs, split.slice_packs);
   const Results results(cuda, ArgMax<T>(problem), problem.outer * problem.inner, split.slices);
   launch(cuda, narrow_kernel<S>, split.grid(problem.outer), {results, problem, split, turn_packs});

@@ -47,6 +47,7 @@ struct RowBlocks {
     team_shift = std::min(ceil_log2(ceil_div(kBlockThreads, fitting)), largest_team_shift);
     const int most = team_shift > 0 ? kBlockThreads >> team_shift : kBatch * kBlockThreads;
     block_rows = std::min(fitting, most) / 16 * 16;
+    lead_rows = kLeadBytes / (rows.length * size_of(rows.dtype));
   }
 
   [[nodiscard]] Grid grid() const {
@@ -85,6 +86,7 @@ struct RowBlocks {
   Rows rows;
   int team_shift;
   int block_rows;
+  int lead_rows;
 
  private:
   template <class S>
@@ -100,6 +102,8 @@ struct RowBlocks {
       if (pack * kLanes < end) copy_async<kPackBytes>(&staged[pack], start - skew + pack * kLanes);
     }
     commit_copies();
+    if (threadIdx.x == 0 && first_row() + lead_rows + block_rows <= rows.count)
+      prefetch_range(rows.start<S>(first_row() + lead_rows), block_rows * rows.length * sizeof(S));
     return reinterpret_cast<S*>(staged) + skew;
   }
 };
