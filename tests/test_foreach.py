@@ -101,6 +101,18 @@ def test_a_remainder_is_exact_at_any_ratio(device):
     assert result.tolist() == list(map(math.fmod, x.tolist(), y.tolist()))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_a_remainder_is_exact_where_every_quotient_fits_the_mantissa(device, dtype):
+    largest = int(1 / torch.finfo(dtype).eps) - 2
+    y = torch.randn(99_999, dtype=dtype)
+    x = y * (largest ** torch.rand_like(y)).floor() * torch.randint(-1, 2, y.shape)
+    x[::2] += y[::2] * torch.rand_like(y[::2])  # the others are just over or under a multiple
+    result = x.to(device, copy=True)
+    foreach.remainder_([result], [y.to(device)])
+    rest = torch.tensor(list(map(math.fmod, x.tolist(), y.tolist())), dtype=dtype)
+    assert_same_bits(result.cpu(), torch.where(rest * y < 0, rest + y, rest))
+
+
 def test_a_remainder_has_the_sign_of_the_divisor(device):
     x = torch.tensor([7.0, -7, 7, -7, 6, 1, 2**30], device=device)
     foreach.remainder_([x], [torch.tensor([3.0, 3, -3, -3, -3, 0, 3], device=device)])

@@ -44,13 +44,32 @@ struct Divide {
   }
 };
 
+template <class T>
+APEX_HD T with_sign_of(T divisor, T rest) {
+  return rest != 0 && (rest < 0) != (divisor < 0) ? rest + divisor : rest;
+}
+
 // Has the divisor's sign.
 struct Remainder {
   template <class T>
   APEX_HD T operator()(T x, T y) const {
-    const T rest = std::fmod(x, y);
-    return rest != 0 && (rest < 0) != (y < 0) ? rest + y : rest;
+    return with_sign_of(y, std::fmod(x, y));
   }
+
+  // The same bits without fmod(), which a CPU cannot vectorise.
+  struct Shortcut {
+    template <class T>
+    static bool takes(T x, T y) {
+      return std::abs(x / y) < 1 / std::numeric_limits<T>::epsilon() && is_finite(y);
+    }
+
+    template <class T>
+    T operator()(T x, T y) const {
+      // Exact, though the quotient may have been rounded up to the next integer.
+      const T rest = std::fma(-std::trunc(x / y), y, x);
+      return with_sign_of(y, std::copysign(with_sign_of(std::copysign(y, x), rest), x));
+    }
+  };
 };
 
 // Goes from the nearer end, so that weights 0 and 1 are exact.
@@ -106,17 +125,34 @@ struct InPlace : Elementwise<kUpdate, kArguments...> {
         if constexpr (!Tile::kOnCpu) {
           tile.each([value](auto&... operands) { last_of(operands...) = value; });
         } else {
-          return tile.each([value, rule = rule](T& x, auto... arguments) {
-            last_of(arguments...) = value;
-            x = rule(x, arguments...);
-          });
+          return follow(tile, [value](auto&... arguments) { last_of(arguments...) = value; });
         }
       }
     }
-    tile.each([rule = rule](T& x, auto... arguments) { x = rule(x, arguments...); });
+    follow(tile, [](auto&...) {});
   }
 
  private:
+  // complete(arguments...) fills in what the tile lacks.
+  APEX_CALLS_BACK
+  template <class Tile, class Complete, class T = typename Tile::Value>
+  APEX_HD void follow(Tile& tile, Complete complete) const {
+    const auto with = [&](auto formula) {
+      tile.each([complete, formula](T& x, auto... arguments) {
+        complete(arguments...);
+        x = formula(x, arguments...);
+      });
+    };
+    if constexpr (Tile::kOnCpu && requires { typename Rule::Shortcut; }) {
+      const T misfits = tile.fold(Sum{}, [complete](T x, auto... arguments) -> T {
+        complete(arguments...);
+        return Rule::Shortcut::takes(x, arguments...) ? 0 : 1;
+      });
+      if (misfits == 0) return with(typename Rule::Shortcut{});
+    }
+    with(rule);
+  }
+
   template <class First, class... Rest>
   APEX_HD static First& last_of(First& first, Rest&... rest) {
     if constexpr (sizeof...(Rest) == 0) {
