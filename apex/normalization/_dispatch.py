@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from apex import _C
@@ -71,7 +72,7 @@ def normalize(
         return decomposed(
             input, residual, weight, bias, list(shape), eps, centered, zero_centered, dtype
         )
-    op = torch.ops.apex.norm.default if torch.compiler.is_compiling() else _C.norm
+    op = torch.ops.apex.norm.default if is_compiling() else _C.norm
     return op(
         input, residual, weight, bias, shape, eps, centered, zero_centered, memory_efficient, dtype
     )

@@ -4,6 +4,7 @@ from typing import Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from apex import _C
 from apex._routing import is_autocast_on, needs_standard_operators
@@ -22,7 +23,7 @@ class _Operators(Protocol):
 
 def _operators() -> _Operators:
     """Only torch.ops can be traced. apex._C has the same operators, without the cost of boxing."""
-    return torch.ops.apex if torch.compiler.is_compiling() else _C
+    return torch.ops.apex if is_compiling() else _C
 
 
 def _goes_to_torch(x: Tensor, y: Tensor) -> bool:
