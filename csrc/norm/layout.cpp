@@ -49,7 +49,7 @@ int teams_that_fill(int block_threads, const Layout& layout, const Workload& wor
 int forward_packs(const Workload& work, bool has_residual, const Gpu& gpu) {
   const int64_t row_packs = packs_per_row(work);
   const bool ragged = shift_period(work) > 1;
-  const auto threads = [&](int packs) {
+  const auto threads = [&](int packs) -> int64_t {
     return form_team(work, gpu, packs, kMaxBlockThreads).team_threads;
   };
   // Two keep a short row's accesses together (95% against 89% at width 64). Rows that start inside
