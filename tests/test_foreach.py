@@ -15,6 +15,7 @@ from support import (
     needs_gpu,
     repeated,
 )
+from torch._subclasses import FakeTensorMode
 
 from apex.ops import foreach
 
@@ -133,6 +134,22 @@ def test_any_layout(device):
     check("add_", [guarded(a, 1), b.T, c[:, ::2]], [guarded(d, 3), d, d[:, :30]])
     guarded.check()
     assert_same_bits(c[:, 1::2], gaps)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_sparse_tensors(device, layout):
+    dense = torch.eye(3, device=device)
+    tensors = [dense.to_sparse(layout=layout), dense]
+    foreach.mul_(tensors, 2.0)
+    assert [t.to_dense().tolist() for t in tensors] == [(2 * torch.eye(3)).tolist()] * 2
+
+
+def test_fake_tensors_need_no_gpu():
+    with FakeTensorMode():
+        x = torch.empty(3, device="cuda")
+        foreach.mul_([x], 2.0)
+    assert x._version == 1
 
 
 def test_integers_broadcasts_and_other_devices(device):

@@ -166,7 +166,7 @@ class ListCall {
         return py::reinterpret_borrow<py::object>(arguments_[k][i]);
       return py::cast(
           at::empty(k > 0 && tensor->dim() == 0 ? at::IntArrayRef{} : at::IntArrayRef(kNone),
-                    tensor->options()));
+                    tensor->options().layout(at::kStrided)));
     };
     py::tuple others(kOperands - 1);
     for (int k = 1; k < kOperands; ++k) others[k - 1] = item(k);

@@ -165,7 +165,7 @@ class ParamWalk {
     states_.restart();
     const StateReader::Tensors* entry = states_.advance(param);
     if (!read_state(work, local.weight, entry != nullptr ? *entry : states_.look_up(param), state))
-      OperandError::raise(optim::kWeight, "has a step count or norm that holds no memory");
+      OperandError::raise(optim::kWeight, "has a step count or norm that is not a plain tensor");
     return state;
   }
 

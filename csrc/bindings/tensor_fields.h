@@ -8,7 +8,6 @@
 
 namespace apex::bindings {
 
-// The rest holds only of a tensor that is_dense_on() some device.
 class TensorFields {
  public:
   explicit TensorFields(const at::Tensor& tensor) : impl_(*tensor.unsafeGetTensorImpl()) {}
@@ -22,6 +21,7 @@ class TensorFields {
 
   [[nodiscard]] bool is_wrapper_or_sparse() const { return impl_.key_set().has_any(kOtherKinds); }
 
+  // The rest holds only of a tensor that is_dense_on() some device.
   [[nodiscard]] DType dtype() const { return to_dtype(impl_.dtype().toScalarType()); }
   [[nodiscard]] int64_t numel() const { return impl_.*Protected::kNumel; }
   [[nodiscard]] bool is_contiguous() const {

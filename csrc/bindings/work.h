@@ -164,10 +164,11 @@ class Work : public Executor {
 template <class W>
 class PerDevice : public std::deque<W> {
  public:
-  // Null if no kernel runs on the tensor's device.
+  // Null if no kernel can reach the tensor.
   W* find(const at::Tensor& tensor) {
     if (is_with_last(tensor)) [[likely]]
       return last_;
+    if (TensorFields(tensor).is_wrapper_or_sparse()) return nullptr;
     return tensor.is_cuda() || tensor.is_cpu() ? &on(tensor.device()) : nullptr;
   }
 
