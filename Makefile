@@ -8,7 +8,7 @@ RUN = PATH="$$($(PYTHON) -c 'import sysconfig; print(sysconfig.get_path("scripts
 INSTALL = $(PYTHON) -m pip install --quiet --disable-pip-version-check
 
 SOURCES := $(shell find csrc -type f) $(wildcard tests/*.cpp tests/*.cu)
-KERNEL_TESTS := tests/test_drawn_*.py \
+KERNEL_TESTS := tests/test_drawn_*.py tests/test_argmax.py::test_neighbouring_memory_is_not_read \
     tests/test_compact_state.py::test_groups_of_each_format_step_as_they_would_alone \
     tests/test_compact_state.py::test_a_checkpoint_loads_into_any_format
 WALK_TESTS := tests/test_optimizer_*.py tests/test_lists.py tests/test_foreach.py

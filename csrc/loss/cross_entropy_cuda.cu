@@ -48,9 +48,11 @@ TotalLoss<T> form_losses(const Cuda& cuda, const CrossEntropyForward& problem) {
   }
   const reduce::RowBlocks blocks(logits, 0);
   const Grid grid = blocks.grid();
+  CrossEntropyForward by_block = problem;
+  by_block.losses = cuda.scratch.allocate<T>(grid.blocks.x);
   int* const counts = cuda.scratch.allocate<int>(grid.blocks.x);
-  launch(cuda, short_total_kernel<S>, grid, {{problem}, blocks, counts});
-  return {problem, grid.blocks.x, counts};
+  launch(cuda, short_total_kernel<S>, grid, {{by_block}, blocks, counts});
+  return {by_block, grid.blocks.x, counts};
 }
 
 struct GradientArguments {
