@@ -185,9 +185,8 @@ def sweep(device: str) -> Iterator[Case]:
         *itertools.product((2, 21, 64, 100, 250, 1000, 5001, 50257), [BF16]),
         *itertools.product((10, 1000, 32000), [FP32]),
     ]:
-        by_width = large(0.7 if width < 100 else 0.9)
-        yield argmax((count // width, width), 1, dtype, device, by_width)
-        yield cross_entropy((count // width, width), dtype, device, by_width)
+        yield argmax((count // width, width), 1, dtype, device, large(0.9))
+        yield cross_entropy((count // width, width), dtype, device, large(0.9))
     for shape in [(1, 50257), (64, 151936), (256, 1000)]:
         yield argmax(shape, 1, FP16, device, limit)
         yield cross_entropy(shape, FP16, device, limit)
