@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import torch
@@ -107,17 +107,24 @@ def _mesh_axes(
     return {a: group for a, group in axes.items() if not any(a < b for b in axes)}, splits
 
 
-def norm_across(groups: Iterable[ProcessGroup], norms: Tensor, p: float) -> Tensor:
-    """Gathers, where a sum or maximum would do: those depend on p, and a maximum may drop a NaN."""
-    home = norms.device
+def prepare_exchange(groups: Iterable[ProcessGroup], norms: Tensor, p: float) -> Callable[[], None]:
+    """Returns a function that makes `norms` the p-norms of all ranks' own, and allocates nothing.
+
+    It gathers, where a sum or maximum would do: those depend on p, and a maximum may drop a NaN.
+    """
+    stages = []
     for group in groups:
         devices = [device.type for device in group._device_types]
-        if norms.device.type not in devices:  # offloaded params, and NCCL alone
-            norms = norms.to(devices[0])
-        gathered = norms.new_empty((group.size(), *norms.shape))
-        dist.all_gather_into_tensor(gathered.view(-1), norms.view(-1), group)
-        norms = torch.linalg.vector_norm(gathered, p, dim=0)
-    return norms.to(home)
+        # Offloaded params, with NCCL alone, send from a copy.
+        sent = norms if norms.device.type in devices else torch.empty_like(norms, device=devices[0])
+        stages.append((group, sent, sent.new_empty((group.size(), *norms.shape))))
+
+    def exchange() -> None:
+        for group, sent, gathered in stages:
+            dist.all_gather_into_tensor(gathered.view(-1), sent.copy_(norms).view(-1), group)
+            norms.copy_(torch.linalg.vector_norm(gathered, p, dim=0, out=sent))
+
+    return exchange
 
 
 def is_flat_shard(param: Tensor) -> bool:

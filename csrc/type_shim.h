@@ -28,6 +28,13 @@ inline constexpr DType kDTypeOf = std::same_as<Storage, double>     ? DType::kFl
                                   : std::same_as<Storage, BFloat16> ? DType::kBFloat16
                                                                     : DType::kBits16;
 
+// The reverse, up to 32 bits.
+template <DType kDType>
+using StorageOf = std::conditional_t<
+    kDType == DType::kFloat32, float,
+    std::conditional_t<kDType == DType::kFloat16, Half,
+                       std::conditional_t<kDType == DType::kBFloat16, BFloat16, Bits16>>>;
+
 template <class T>
 struct Type {};
 

@@ -1,6 +1,7 @@
 """DTensors and hand-made shards, against one process that holds everything."""
 
 import copy
+import itertools
 import math
 from unittest import mock
 
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from cluster import FOUR, FOUR_ON_A_GPU, NCCL, TWO, grid, line, on
 from rig import KINDS, build, each_kind, random_params
+from scarcity import runs_out
 from support import assert_close, assert_same_bits, each_dtype
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -94,6 +96,42 @@ def test_every_optimizer(cluster, kind, dtype):
 @on(FOUR, FOUR_ON_A_GPU)
 def test_novograd_with_the_largest_magnitude(cluster):
     cluster.run(step_like_one_process, "NovoGrad", torch.float16, dict(norm_type=0))
+
+
+def gather_copies(gathered, own, group):
+    """Stands in for the collective, so that one rank's failure leaves no other waiting."""
+    gathered.view(group.size(), -1).copy_(own)
+
+
+def retry_failed_steps(device, kind):
+    def stepped_once():
+        torch.manual_seed(0)
+        wholes, shards = sharded_pair(device)
+        optimizer = build(kind, shards, max_grad_norm=2.0)
+        give_gradients(wholes, shards)
+        optimizer.step()
+        return optimizer
+
+    def local_values(optimizer):
+        tensors = [t for p in optimizer._params for t in (p, *optimizer.state[p].values())]
+        return [(t.to_local() if isinstance(t, DTensor) else t).clone() for t in tensors]
+
+    with mock.patch.object(dist, "all_gather_into_tensor", gather_copies):
+        expected, optimizer = stepped_once(), stepped_once()
+        before = local_values(expected)
+        expected.step()
+        for allowance in itertools.count():
+            if not runs_out(optimizer.step, device, allowance):
+                break
+            assert_same_bits(local_values(optimizer), before)
+    assert allowance > 0, "the step never ran out"
+    assert_same_bits(local_values(optimizer), local_values(expected))
+
+
+@on(TWO, FOUR_ON_A_GPU)
+@pytest.mark.parametrize("kind", ["LAMB", "NovoGrad"])
+def test_running_out_of_memory_around_an_exchange_changes_nothing(cluster, kind):
+    cluster.run(retry_failed_steps, kind)
 
 
 def keep_compact_state(device, dtype):

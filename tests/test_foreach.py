@@ -4,6 +4,7 @@ import pytest
 import torch
 from support import (
     DTYPES,
+    HALVES,
     PERIOD,
     Guarded,
     assert_close,
@@ -44,6 +45,17 @@ def check(name, tensors, *arguments, **options):
 @pytest.mark.parametrize("name", ["abs_", "exp_"])
 def test_unary(device, dtype, name):
     check(name, draw(device, [dtype]))
+
+
+@each_dtype(dtypes=HALVES)
+@pytest.mark.parametrize("offset", [0, 1])
+def test_copy_and_abs_keep_every_other_bit(device, dtype, offset):
+    bits = torch.arange(-(2**15), 2**15, device=device).short()[offset:]
+    x = torch.empty_like(bits, dtype=dtype)
+    foreach.copy_([x], [bits.view(dtype)])
+    assert torch.equal(x.view(torch.int16), bits)
+    foreach.abs_([x])
+    assert torch.equal(x.view(torch.int16), bits & 0x7FFF)
 
 
 @each_dtype()

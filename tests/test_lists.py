@@ -135,6 +135,15 @@ def test_l2norm(device, dtype):
     assert_close(total, expected.norm()[None], operations=64)
 
 
+@pytest.mark.parametrize("sizes", [[5], [0, 300, 0], [0], [9000]], ids=str)
+def test_l2norm_of_next_to_nothing(device, sizes):
+    tensors = random_params(device, sizes)
+    total, each = apply(amp_C.multi_tensor_l2norm, new_flag(device), [tensors], True)
+    expected = torch.stack([exact(x).norm() for x in tensors])
+    assert_close(total, expected.norm()[None])
+    assert_close(each, expected)
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_l2norm_reads_each_tensor_in_its_own_dtype(device, order):
     tensors = [
@@ -183,16 +192,6 @@ def test_adam_and_adagrad(device, dtype):
         apply(function, new_flag(device), [[p.grad for p in rig.params], rig.params, *state], *args)
         for p in rig.params:
             assert_close(p, rig.twin(p))
-
-
-@each_dtype(dtypes=HALVES)
-def test_adam_with_16_bit_moments(device, dtype):
-    lists = [[torch.rand(3000, device=device).add(1).to(dtype)] for _ in range(4)]
-    wide = [[exact(x)] for (x,) in lists]
-    for tensors, where in ((lists, device), (wide, "cpu")):
-        apply(amp_C.multi_tensor_adam, new_flag(where), tensors, 0.1, 0.9, 0.99, 1e-8, 3, 1, 1, 0.1)
-    for (actual,), (expected,) in zip(lists, wide, strict=True):
-        assert_close(actual, expected)
 
 
 @pytest.mark.parametrize(
@@ -348,6 +347,19 @@ CALLS = {
     "lamb": (4, _LAMB),
     "lamb_mp": (5, (*_LAMB, torch.zeros(1), 0.5)),
 }
+
+
+@each_dtype(dtypes=HALVES)
+@pytest.mark.parametrize("name", ["adam", "adam_capturable", "adagrad", "sgd", "novograd"])
+def test_an_optimizer_wholly_in_16_bits(device, dtype, name):
+    function, (count, arguments) = getattr(amp_C, f"multi_tensor_{name}"), CALLS[name]
+    count -= name == "sgd"  # its last list is for a copy of the weights
+    lists = [[torch.rand(3003, device=device).add(1).to(dtype)] for _ in range(count)]
+    twins = [[exact(x)] for (x,) in lists]
+    apply(function, new_flag(device), lists, *copy_to(arguments, device))
+    apply(function, new_flag("cpu"), twins, *copy_to(arguments, "cpu"))
+    for (tensor,), (twin,) in zip(lists, twins, strict=True):
+        assert_close(tensor, twin)
 
 
 @needs_gpu

@@ -78,10 +78,11 @@ Norms l2norm_scale(handle, const Tensor& flag, handle tensor_lists, handle facto
 template <class R>
 optim::Batch<R> make_batch(TensorLists& lists,
                            const std::array<int, optim::kFirstMoment + R::kMoments>& sources,
-                           handle lr, const Scalar& count, const typename R::Options& options) {
+                           handle lr, const Scalar& count, const typename R::Options& options,
+                           bool writes_grads = false) {
   optim::Batch<R> batch;
   batch.groups.push_back({as_scalar(lists, lr, "lr"), count, options});
-  batch.rows = lists.rows(sources, ~1U);
+  batch.rows = lists.rows(sources, writes_grads ? ~0U : ~1U);
   batch.reserve(lists.length());
   for (int64_t i = 0; i < lists.length(); ++i) batch.add_counters(nullptr);
   return batch;
@@ -113,13 +114,13 @@ void adam_capturable(handle, const Tensor& flag, handle tensor_lists, handle lr,
   const auto batch =
       make_batch<optim::Adam>(lists, {0, kMaster ? 4 : 1, kMaster ? 1 : kNoList, 2, 3, kNoList}, lr,
                               as_scalar(lists, step, "step"),
-                              {beta1, beta2, eps, weight_decay, decoupled, bias_correction});
+                              {beta1, beta2, eps, weight_decay, decoupled, bias_correction}, true);
   const optim::Gradients gradients{.unscale = as_scalar(lists, inv_scale, "inv_scale"),
                                    .skip = Scalar(lists.flag())};
-  const auto unscale = scaler(lists, 0, 0, {{}, gradients.unscale, nullptr, gradients.skip});
+  auto* const plans = lists.allocate<optim::PlanSlot<optim::Adam>>(lists.length());
   lists.write([&](const auto& backend) {
-    stepper(batch, gradients)(backend);
-    unscale(backend);
+    optim::prepare(backend, batch, gradients, plans);
+    apply(backend, optim::UnscalingUpdate<optim::Adam>{{{{}, plans}}}, batch.rows);
   });
 }
 

@@ -118,7 +118,9 @@ class ListCall {
     const TensorFields changed(*tensors[0]);
     if (!seen.insert(changed.address(changed.dtype(), false))) return false;
     if (work->rows.empty()) work->reserve(length);
-    work->append(work->rows, tensors, 1);
+    auto& dtypes = work->append(work->rows, tensors, 1).dtype;
+    if (Op::kMovesBits && size_of(dtypes[0]) == 2 && dtypes[0] == dtypes[kOperands - 1])
+      std::ranges::fill(dtypes, DType::kBits16);
     work->will_write(*tensors[0]);
     if (tensors.back() == nullptr && arguments_.back().is_list()) add_number(*work, i);
     return true;
@@ -197,10 +199,10 @@ void run(const Op& op, const char* method, const py::dict& keywords, handle tens
       .run(op, method, keywords);
 }
 
-template <class Rule>
+template <class Op>
 void define_unary(py::module_& module, const char* method) {
   define(module, c10::str("foreach_", method).c_str(),
-         [method](handle tensors) { run(multi_tensor::Unary<Rule>{}, method, {}, tensors); });
+         [method](handle tensors) { run(Op{}, method, {}, tensors); });
 }
 
 template <class Rule>
@@ -221,8 +223,8 @@ void define_addition(py::module_& module, const char* method, double sign) {
 }  // namespace
 
 void bind_foreach(py::module_& module) {
-  define_unary<multi_tensor::Abs>(module, "abs_");
-  define_unary<multi_tensor::Exp>(module, "exp_");
+  define_unary<multi_tensor::ClearSign>(module, "abs_");
+  define_unary<multi_tensor::Unary<multi_tensor::Exp>>(module, "exp_");
   define_addition(module, "add_", 1);
   define_addition(module, "sub_", -1);
   define_binary<multi_tensor::Multiply>(module, "mul_");

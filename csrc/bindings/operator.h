@@ -6,8 +6,8 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
 
-#include "bindings/executor.h"
 #include "bindings/literal.h"
+#include "bindings/tensor_fields.h"
 
 namespace apex::bindings {
 
@@ -50,10 +50,8 @@ at::Tensor allocate(c10::SymIntArrayRef sizes, const at::Tensor& beside, at::Sca
   return at::empty_symint(sizes, beside.options().dtype(type));
 }
 
-// Sharding wrappers shrink a storage to nothing and leave its tensors' sizes as they were.
 inline const void* readable(const at::Tensor& tensor) {
-  TORCH_CHECK(tensor.numel() == 0 || tensor.storage().nbytes() > 0,
-              "an operand has a storage of 0 bytes");
+  TORCH_CHECK(TensorFields(tensor).has_memory(), "an operand has a storage of 0 bytes");
   return tensor.const_data_ptr();
 }
 

@@ -53,11 +53,12 @@ class OptimizerStep {
         gradients.skipped = skipped->template mutable_data_ptr<float>();
       }
       if (walk_.shards.has_dtensors()) {
-        work.batch.join_shards = [&](double* norms, int terms, optim::TensorNorm kind) {
-          walk_.shards
+        work.batch.prepare_join = [&](double* norms, int terms, optim::TensorNorm kind) {
+          return walk_.shards
               .exchange(interned<"replicated">(), kind == optim::TensorNorm::kL2 ? 2 : INFINITY)
-              .join(work, work.view_norms(norms, terms), work.spreads);
+              .prepare_join(work, work.view_norms(norms, terms), work.spreads);
         };
+        optim::join_norms(work.batch, gradients);
       }
       work.run([&](const auto& backend) {
         if constexpr (R::kNeedsShapes) {

@@ -88,13 +88,21 @@ Tensor dot(const Tensor& x, const Tensor& y, ScalarType type) {
 }
 
 template <bool kRun>
-Tensor scale(const Tensor& x, const Tensor& factor, ScalarType type) {
-  Tensor result = allocate<kRun>(x.sym_sizes(), x, type);
+std::vector<Tensor> dot_backward(const Tensor& upstream, const Tensor& x, const Tensor& y,
+                                 bool needs_dx, bool needs_dy) {
+  std::vector<Tensor> results;
+  if (needs_dx) results.push_back(allocate<kRun>(x.sym_sizes(), x, x.scalar_type()));
+  if (needs_dy) results.push_back(allocate<kRun>(x.sym_sizes(), x, y.scalar_type()));
   if constexpr (kRun) {
     Work work(x.device());
-    work.apply_one(multi_tensor::Scale{{}, work.scalar(factor, "the gradient")}, {&x, &result});
+    RowList<2> rows;
+    if (needs_dx) work.append<2>(rows, {&y, &results.front()}, 0b10);
+    if (needs_dy) work.append<2>(rows, {&x, &results.back()}, 0b10);
+    // It keeps its precision, where ATen would round it to the vectors' dtype.
+    const multi_tensor::Scale op{{}, work.scalar(upstream, "the gradient")};
+    work.run([&](const auto& backend) { apply(backend, op, rows); });
   }
-  return result;
+  return results;
 }
 
 struct Dot : torch::autograd::Function<Dot> {
@@ -107,13 +115,14 @@ struct Dot : torch::autograd::Function<Dot> {
   static variable_list backward(AutogradContext* context, const variable_list& incoming) {
     const variable_list saved = context->get_saved_variables();
     const Tensor& upstream = incoming[0];
-    const auto gradient = [&](size_t k) {
-      if (!context->needs_input_grad(k)) return Tensor();
-      return needs_plain_backward(upstream)
-                 ? saved[1 - k].mul(upstream.unsqueeze(0))
-                 : ScaleOp::call(saved[1 - k], upstream, saved[k].scalar_type());
-    };
-    return {gradient(0), gradient(1), {}};
+    const bool needs_dx = context->needs_input_grad(0);
+    const bool needs_dy = context->needs_input_grad(1);
+    const variable_list results =
+        needs_plain_backward(upstream)
+            ? variable_list{saved[1].mul(upstream.unsqueeze(0)),
+                            saved[0].mul(upstream.unsqueeze(0))}
+            : DotBackwardOp::call(upstream, saved[0], saved[1], needs_dx, needs_dy);
+    return {needs_dx ? results.front() : Tensor(), needs_dy ? results.back() : Tensor(), {}};
   }
 };
 
@@ -126,7 +135,7 @@ template <bool kRun>
 void register_kernels(torch::Library& library) {
   library.impl("argmax", TORCH_FN(argmax<kRun>));
   library.impl("dot", TORCH_FN(dot<kRun>));
-  library.impl("scale", TORCH_FN(scale<kRun>));
+  library.impl("dot_backward", TORCH_FN(dot_backward<kRun>));
 }
 
 }  // namespace
@@ -135,7 +144,8 @@ TORCH_LIBRARY_FRAGMENT(apex, library) {
   for (const char* schema : {
            "argmax(Tensor x, int? dim, bool keepdim, bool least) -> Tensor",
            "dot(Tensor x, Tensor y, ScalarType type) -> Tensor",
-           "scale(Tensor x, Tensor factor, ScalarType type) -> Tensor",
+           "dot_backward(Tensor upstream, Tensor x, Tensor y, bool needs_dx, bool needs_dy) -> "
+           "Tensor[]",
        }) {
     library.def(schema, {at::Tag::pt2_compliant_tag});
   }

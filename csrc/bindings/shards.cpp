@@ -78,32 +78,37 @@ bool Exchange::has_copies(std::span<const Spread> rows) const {
          std::ranges::any_of(rows, [&](Spread spread) { return copies_[spread] != 1; });
 }
 
-at::Tensor Exchange::weigh(Work& work, const at::Tensor& norms,
-                           std::span<const Spread> rows) const {
-  if (!has_copies(rows)) return norms;
-  std::vector<double> weights(rows.size());
-  std::ranges::transform(rows, weights.begin(),
+at::Tensor Exchange::weights(Work& work, std::span<const Spread> rows) const {
+  std::vector<double> values(rows.size());
+  std::ranges::transform(rows, values.begin(),
                          [&](Spread spread) { return std::pow(copies_[spread], -1 / p_); });
-  const at::Tensor factors = work.empty({std::ssize(rows), 1}, at::kDouble);
+  at::Tensor factors = work.empty({std::ssize(rows), 1}, at::kDouble);
   work.run([&](const auto& backend) {
-    multi_tensor::upload(backend, weights, factors.mutable_data_ptr<double>());
+    multi_tensor::upload(backend, values, factors.mutable_data_ptr<double>());
   });
-  return norms.mul(factors);
+  return factors;
 }
 
 at::Tensor Exchange::combine(at::TensorList norms, at::ScalarType type, c10::Device home) const {
   if (!is_needed()) return combine_norms(norms, p_);
-  return across_ranks(norms.empty() ? empty_on(home, {}, at::kDouble).zero_()
-                                    : combine_norms(norms, p_))
-      .to(type);
+  const at::Tensor norm =
+      norms.empty() ? empty_on(home, {}, at::kDouble).zero_() : combine_norms(norms, p_);
+  prepare_exchange(norm)();
+  return norm.to(type);
 }
 
-void Exchange::join(Work& work, const at::Tensor& norms, std::span<const Spread> rows) const {
-  if (is_needed()) norms.copy_(across_ranks(weigh(work, norms, rows)));
+std::function<void()> Exchange::prepare_join(Work& work, const at::Tensor& norms,
+                                             std::span<const Spread> rows) const {
+  if (!is_needed()) return [] {};
+  return [norms, factors = has_copies(rows) ? weights(work, rows) : at::Tensor(),
+          exchange = prepare_exchange(norms)] {
+    if (factors.defined()) norms.mul_(factors);
+    exchange();
+  };
 }
 
-at::Tensor Exchange::across_ranks(const at::Tensor& weighed) const {
-  return distributed<"norm_across">()(groups_, weighed, p_).cast<at::Tensor>();
+py::object Exchange::prepare_exchange(const at::Tensor& weighed) const {
+  return distributed<"prepare_exchange">()(groups_, weighed, p_);
 }
 
 }  // namespace apex::bindings

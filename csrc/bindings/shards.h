@@ -29,24 +29,26 @@ class Exchange {
       const bool each = has_copies(work.spreads);
       // Ranks may differ in `type`, but must send the same.
       const at::Tensor own = norm_of(work, is_needed() ? at::kDouble : type, each);
-      norms.push_back(each ? at::linalg_vector_norm(weigh(work, own, work.spreads), p_) : own);
+      norms.push_back(each ? at::linalg_vector_norm(own.mul(weights(work, work.spreads)), p_)
+                           : own);
     }
     return combine(norms, type, home);
   }
 
-  // Of each whole tensor, in place.
-  void join(Work& work, const at::Tensor& norms, std::span<const Spread> rows) const;
+  // Of each whole tensor, in place, when the result is called. That call allocates nothing.
+  std::function<void()> prepare_join(Work& work, const at::Tensor& norms,
+                                     std::span<const Spread> rows) const;
 
  private:
   [[nodiscard]] bool is_needed() const { return !groups_.empty(); }
   // Whether any of the rows would count twice, since another rank holds the same values.
   [[nodiscard]] bool has_copies(std::span<const Spread> rows) const;
 
-  // Scales the norms, so that a value which several ranks hold counts once in all.
-  at::Tensor weigh(Work& work, const at::Tensor& norms, std::span<const Spread> rows) const;
+  // The norms' factors, with which a value that several ranks hold counts once in all.
+  at::Tensor weights(Work& work, std::span<const Spread> rows) const;
   [[nodiscard]] at::Tensor combine(at::TensorList norms, at::ScalarType type,
                                    c10::Device home) const;
-  [[nodiscard]] at::Tensor across_ranks(const at::Tensor& weighed) const;
+  [[nodiscard]] py::object prepare_exchange(const at::Tensor& weighed) const;
 
   py::tuple groups_;
   std::vector<double> copies_;  // of each value among those ranks, by Spread

@@ -12,9 +12,11 @@ using ArgMaxOp =
 using DotOp = Operator<"apex::dot",
                        at::Tensor(const at::Tensor& x, const at::Tensor& y, at::ScalarType type)>;
 
-// x times a one-element tensor that keeps its precision, where ATen would round it to x's dtype.
-using ScaleOp = Operator<"apex::scale", at::Tensor(const at::Tensor& x, const at::Tensor& factor,
-                                                   at::ScalarType type)>;
+// Returns the gradients that are asked for.
+using DotBackwardOp =
+    Operator<"apex::dot_backward",
+             std::vector<at::Tensor>(const at::Tensor& upstream, const at::Tensor& x,
+                                     const at::Tensor& y, bool needs_dx, bool needs_dy)>;
 
 // A reduction is one of at::Reduction.
 using SmoothL1Op =

@@ -64,13 +64,17 @@ APEX_HD Half to_half(float value) {
 #endif
 }
 
+// The result is the upper half.
+APEX_HD uint32_t round_to_bfloat16(float value) {
+  const auto bits = bit_cast<uint32_t>(value);
+  return value != value ? 0x7fc00000 : bits + 0x7fff + ((bits >> 16) & 1);
+}
+
 APEX_HD BFloat16 to_bfloat16(float value) {
 #ifdef __CUDA_ARCH__
   return {__bfloat16_as_ushort(__float2bfloat16_rn(value))};
 #else
-  const auto bits = bit_cast<uint32_t>(value);
-  const uint32_t rounded = value != value ? 0x7fc00000 : bits + 0x7fff + ((bits >> 16) & 1);
-  return {static_cast<uint16_t>(rounded >> 16)};
+  return {static_cast<uint16_t>(round_to_bfloat16(value) >> 16)};
 #endif
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 
 #include "core/backend.h"
 #include "type_shim.h"
@@ -15,13 +16,13 @@ namespace apex::simd {
 // Flattening inlines the whole of `body`, so no wide instruction leaks into a shared function.
 #ifdef __x86_64__
 template <class Body>
-[[gnu::flatten, gnu::target("avx512f,avx512bw,avx512dq,avx512vl,fma")]] void run_avx512(
+[[gnu::flatten, gnu::target("avx512f,avx512bw,avx512dq,avx512vl,fma,f16c")]] void run_avx512(
     const Body& body) {
   body();
 }
 
 template <class Body>
-[[gnu::flatten, gnu::target("avx2,fma")]] void run_avx2(const Body& body) {
+[[gnu::flatten, gnu::target("avx2,fma,f16c")]] void run_avx2(const Body& body) {
   body();
 }
 #endif
@@ -55,24 +56,9 @@ void for_each(int64_t count, Body body) {
 inline constexpr int kFoldLanes = 64;  // several registers, to cover the latency of an addition
 inline constexpr int kCacheLineBytes = 64;
 
-struct Idle {
-  void operator()(int64_t /*first*/) const {}
-};
-
-// Combines term(0) ... term(count - 1) in an order that depends on `count` alone.
-// meanwhile(first) is called before each whole run of kFoldLanes terms.
-template <class T, class Combine, class Term, class Meanwhile = Idle>
-T fold(int64_t count, Combine combine, Term term, T identity = -T{0}, Meanwhile meanwhile = {}) {
-  constexpr int kLanes = kFoldLanes;
-  T lanes[kLanes];
-  for_each(kLanes, [&](int64_t i) { lanes[i] = identity; });
-  int64_t first = 0;
-  const auto accumulate = [&](int64_t i) { lanes[i] = combine(lanes[i], term(first + i)); };
-  for (; first + kLanes <= count; first += kLanes) {
-    meanwhile(first);
-    for_each(kLanes, accumulate);
-  }
-  for_each(count - first, accumulate);
+// Combines the lanes by halves.
+template <class T, int kLanes, class Combine>
+T fold_lanes(T (&lanes)[kLanes], Combine combine) {
 #pragma GCC unroll 6
   for (int half = kLanes / 2; half > 0; half /= 2) {
     for_each(half, [&](int64_t i) { lanes[i] = combine(lanes[i], lanes[i + half]); });
@@ -80,24 +66,63 @@ T fold(int64_t count, Combine combine, Term term, T identity = -T{0}, Meanwhile 
   return lanes[0];
 }
 
-// Converts whole vectors of fp16 with the instructions that compilers never choose for a loop, and
-// returns how many elements that was.
+// Combines term(0) ... term(count - 1) in an order that depends on `count` alone.
+template <class T, class Combine, class Term>
+T fold(int64_t count, Combine combine, Term term, T identity = -T{0}) {
+  constexpr int kLanes = kFoldLanes;
+  T lanes[kLanes];
+  for_each(kLanes, [&](int64_t i) { lanes[i] = identity; });
+  int64_t first = 0;
+  const auto accumulate = [&](int64_t i) { lanes[i] = combine(lanes[i], term(first + i)); };
+  for (; first + kLanes <= count; first += kLanes) for_each(kLanes, accumulate);
+  for_each(count - first, accumulate);
+  return fold_lanes(lanes, combine);
+}
+
+// Of two neighbouring bf16 values.
+inline void widen_pair(const void* stored, float& low, float& high) {
+  uint32_t bits;
+  std::memcpy(&bits, stored, sizeof(bits));
+  low = bit_cast<float>(bits << 16);
+  high = bit_cast<float>(bits & 0xffff0000);
+}
+
+inline void narrow_pair(void* stored, float low, float high) {
+  const uint32_t bits = round_to_bfloat16(low) >> 16 | (round_to_bfloat16(high) & 0xffff0000);
+  std::memcpy(stored, &bits, sizeof(bits));
+}
+
+inline constexpr int kVectorLanes = 8;
+
+// Unrolled first, the loop would not be vectorised.
+template <class Body>
+void for_each_lane(Body body) {
+#pragma omp simd
+  for (int i = 0; i < kVectorLanes; ++i) body(i);
+}
+
+template <class S>
+void widen_vector(const S* stored, float* values) {
+  for_each_lane([=](int i) { values[i] = widen(stored[i]); });
+}
+
+template <class S>
+void narrow_vector(S* stored, const float* values) {
+  for_each_lane([=](int i) { stored[i] = narrow<S>(values[i]); });
+}
+
+// Whether vectors of fp16 may use the instructions below, which compilers do not choose.
+constexpr bool converts_halves(Isa isa) { return isa != Isa::kBaseline; }
+
 #ifdef __x86_64__
-template <bool kWidens>
-[[gnu::noinline, gnu::target("avx2,f16c")]] int64_t convert_f16c(Half* stored, float* values,
-                                                                 int64_t count) {
-  constexpr int kLanes = 8;
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-    auto* halves = reinterpret_cast<__m128i*>(stored + i);
-    if constexpr (kWidens) {
-      _mm256_storeu_ps(values + i, _mm256_cvtph_ps(_mm_loadu_si128(halves)));
-    } else {
-      _mm_storeu_si128(halves,
-                       _mm256_cvtps_ph(_mm256_loadu_ps(values + i), _MM_FROUND_TO_NEAREST_INT));
-    }
-  }
-  return i;
+[[gnu::target("avx2,f16c")]] inline void widen_vector(const Half* stored, float* values) {
+  _mm256_storeu_ps(values,
+                   _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(stored))));
+}
+
+[[gnu::target("avx2,f16c")]] inline void narrow_vector(Half* stored, const float* values) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(stored),
+                   _mm256_cvtps_ph(_mm256_loadu_ps(values), _MM_FROUND_TO_NEAREST_INT));
 }
 #endif
 
@@ -131,11 +156,12 @@ class Window {
     dispatch<sizeof(T) / 2>(dtype_, [&]<class S>(Type<S>) {
       auto* stored = static_cast<S*>(memory_);
       int64_t done = 0;
-#ifdef __x86_64__
       if constexpr (std::same_as<S, Half> && std::same_as<T, float>) {
-        if (isa_ != Isa::kBaseline) done = convert_f16c<kWidens>(stored, values_, count_);
+        const int64_t end = converts_halves(isa_) ? count_ - kVectorLanes : -1;
+        for (T* const values = values_; done <= end; done += kVectorLanes)
+          (kWidens ? widen_vector(stored + done, values + done)
+                   : narrow_vector(stored + done, values + done));
       }
-#endif
       for_each(count_ - done, [stored = stored + done, values = values_ + done](int64_t i) {
         if constexpr (kWidens) {
           values[i] = widen(stored[i]);

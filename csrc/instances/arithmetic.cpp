@@ -5,7 +5,7 @@
 namespace apex::multi_tensor {
 
 APEX_TASK(Upload);
-APEX_OP(Unary<Abs>);
+APEX_OP(ClearSign);
 APEX_OP(Unary<Exp>);
 APEX_OP(Binary<Add>);
 APEX_OP(Binary<Multiply>);

@@ -12,13 +12,26 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <span>
+#include <tuple>
 
 #include "core/backend.h"
 #include "core/reduce.h"
 #include "type_shim.h"
 
 namespace apex::multi_tensor {
+
+// The dtypes of a row's operands, a byte each. Those that are not named are fp32.
+enum class Signature : uint64_t {};
+
+constexpr Signature signature(std::same_as<DType> auto... dtypes) {
+  static_assert(sizeof...(dtypes) <= sizeof(Signature));
+  uint64_t bytes = 0;
+  int k = 0;
+  ((bytes |= static_cast<uint64_t>(dtypes) << 8 * k++), ...);
+  return Signature{bytes};
+}
 
 // The i-th tensor of each list: dense, and with their elements in the same order.
 template <int N>
@@ -27,12 +40,8 @@ struct Row {
   int64_t numel;
   DType dtype[N];
 
-  // All the dtypes, a byte each.
-  [[nodiscard]] uint64_t dtypes() const {
-    uint64_t bytes = 0;
-    static_assert(N <= sizeof(bytes));
-    for (int k = 0; k < N; ++k) bytes |= static_cast<uint64_t>(dtype[k]) << 8 * k;
-    return bytes;
+  [[nodiscard]] Signature dtypes() const {
+    return std::apply([](auto... each) { return signature(each...); }, std::to_array(dtype));
   }
 
   [[nodiscard]] DType math_dtype() const {
@@ -71,16 +80,6 @@ constexpr Access operator|(Access a, Access b) { return static_cast<Access>(int{
 // kPerBlock operands come last, and all point to one array: [blocks][those operands].
 inline constexpr int kBlockSize = 32;
 
-// The dtypes of a row's operands, a byte each. Those that are not named are fp32.
-enum class Signature : uint64_t {};
-
-constexpr Signature signature(std::same_as<DType> auto... dtypes) {
-  uint64_t bytes = 0;
-  int k = 0;
-  ((bytes |= static_cast<uint64_t>(dtypes) << 8 * k++), ...);
-  return Signature{bytes};
-}
-
 APEX_HD constexpr DType dtype_of(Signature types, int operand) {
   const auto named = static_cast<DType>(static_cast<uint64_t>(types) >> 8 * operand & 0xff);
   return named == DType::kAbsent ? DType::kFloat32 : named;
@@ -98,11 +97,13 @@ struct Signatures {};
 inline constexpr DType kF32 = DType::kFloat32;
 inline constexpr DType kF16 = DType::kFloat16;
 inline constexpr DType kBF16 = DType::kBFloat16;
+inline constexpr DType kBits16 = DType::kBits16;
 
 // The usual pairs, in either order, of an op that converts as it goes.
+template <Signature... kMore>
 using Casts = Signatures<signature(kF32, kF32), signature(kF32, kF16), signature(kF32, kBF16),
                          signature(kF16, kF16), signature(kF16, kF32), signature(kBF16, kBF16),
-                         signature(kBF16, kF32)>;
+                         signature(kBF16, kF32), kMore...>;
 
 template <Access... kAccess>
 struct Elementwise {
@@ -116,7 +117,9 @@ struct Elementwise {
   static constexpr int kMinBlocks =
       0;  // per multiprocessor, if an op would take too many registers
   static constexpr bool kTakesFp64 = true;
+  static constexpr bool kMovesBits = false;   // so that one 16-bit dtype throughout may be kBits16
   static constexpr bool kSinglePass = false;  // it calls each() once, and last
+  static constexpr unsigned kSinglePassLacks = 0;  // or does so if these operands are absent
   // The dtype combinations that get vector accesses on the GPU. All others work too.
   using FastTypes = Signatures<signature(kF32), signature(kF16), signature(kBF16)>;
 

@@ -46,7 +46,7 @@ class PathChooser {
   }
 
  private:
-  uint64_t dtypes_ = 0;
+  Signature dtypes_{};
   uint8_t path_ = kScalarPath;
 };
 
@@ -105,9 +105,16 @@ __global__ void __launch_bounds__(kBlockThreads, Op::kMinBlocks)
     }
     terms = reduce_block<kBlockThreads, typename Op::Norm>(terms);
     if (threadIdx.x != 0) return;
+    const Reduction<Op>& reduction = table.reduction;
+    const auto partial = CombineTerms<typename Op::Norm>{}(Terms<double, Op::kTerms>{}, terms);
+    if (reduction.chunks == 1) {
+      for (int job = reduction.first_job(); job < reduction.end_job(); ++job)
+        reduction.publish(job, partial);
+      return;
+    }
     const int64_t slot = table.first_chunk + block;
-    for (int k = 0; k < Op::kTerms; ++k) table.reduction.partials[slot].values[k] = terms.values[k];
-    if (chunk == 0) table.reduction.segments[row] = {slot, table.first_chunk + end_block};
+    reduction.partials[slot] = partial;
+    if (chunk == 0) reduction.segments[row] = {slot, table.first_chunk + end_block};
   }
 }
 
@@ -201,7 +208,8 @@ void apply(const Cuda& cuda, const Op& op, Rows<Op> rows, const Reduction<Op>& r
   }
   if constexpr (Op::kTerms > 0) {
     const unsigned jobs = reduction.end_job() - reduction.first_job();
-    if (jobs > 0) launch(cuda, finish_kernel<Op>, {jobs, kFinishThreads}, reduction);
+    if (jobs > 0 && reduction.chunks != 1)
+      launch(cuda, finish_kernel<Op>, {jobs, kFinishThreads}, reduction);
   }
 }
 

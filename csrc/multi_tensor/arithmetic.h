@@ -12,6 +12,11 @@ struct Abs {
   APEX_HD T operator()(T x) const {
     return std::abs(x);
   }
+
+  // In this form a compiler sees that 16 bits need not be widened.
+  APEX_HD float operator()(float x) const {
+    return bit_cast<float>(bit_cast<uint32_t>(x) & 0x7fffffff);
+  }
 };
 
 struct Exp {
@@ -167,7 +172,8 @@ struct InPlace : Elementwise<kUpdate, kArguments...> {
 struct Copy : Elementwise<kWrite, kRead> {
   static constexpr int kElements = 8;
   static constexpr bool kSinglePass = true;
-  using FastTypes = Casts;
+  static constexpr bool kMovesBits = true;
+  using FastTypes = Casts<signature(kBits16, kBits16)>;
 
   template <class Tile, class T = typename Tile::Value>
   APEX_HD void operator()(Tile& tile) const {
@@ -181,5 +187,10 @@ template <class Rule>
 using Binary = InPlace<Rule, kOptionalRead>;
 template <class Rule>
 using Ternary = InPlace<Rule, kRead, kOptionalRead>;
+
+struct ClearSign : Unary<Abs> {
+  static constexpr bool kMovesBits = true;
+  using FastTypes = Signatures<signature(kF32), signature(kBits16)>;
+};
 
 }  // namespace apex::multi_tensor

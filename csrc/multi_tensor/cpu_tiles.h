@@ -120,7 +120,7 @@ class CacheTile {
   alignas(64) T buffers_[Op::kOperands][kLongTile];
 };
 
-// For an op that writes in a single pass, on fp32 and bf16. Converting inside that pass overlaps
+// For an op that writes in a single pass, on 16-bit operands. Converting inside that pass overlaps
 // the conversions with the wait for memory.
 template <class Op, Signature kTypes>
 class DirectTile {
@@ -129,19 +129,27 @@ class DirectTile {
   static constexpr bool kOnCpu = true;
   const int row;
 
-  // The others need no conversion, or one that does not vectorise well inside a loop.
+  // fp32 needs no conversion, and beside fp32 moments one does not show.
   static constexpr bool is_worthwhile() {
-    bool has_bf16 = false;
-    for (int k = 0; k < Op::kOperands; ++k) {
-      if (dtype_of(kTypes, k) == kF16) return false;
-      has_bf16 |= dtype_of(kTypes, k) == kBF16;
-    }
-    return Op::kSinglePass && has_bf16;
+    const auto is_narrow = [](int k) { return size_of(dtype_of(kTypes, k)) == 2; };
+    if (Op::kSinglePass) return count(is_narrow) > 0;
+    return Op::kSinglePassLacks != 0 && count([&](int k) { return !is_narrow(k); }) == 0;
   }
 
-  DirectTile(const Row<Op::kOperands>& tensors, int row) : row(row), tensors_(tensors) {}
+  static bool takes(Isa isa, const Row<Op::kOperands>& tensors) {
+    for (int k = 0; k < Op::kOperands; ++k) {
+      const bool is_absent = tensors.dtype[k] == DType::kAbsent;
+      if (is_lacking(k) ? !is_absent : is_absent && Op::has(kWrite, k)) return false;
+    }
+    return has_types<Op, kTypes>(tensors) && (!has_halves() || simd::converts_halves(isa));
+  }
 
-  [[nodiscard]] DType dtype(int operand) const { return tensors_.dtype[operand]; }
+  DirectTile(Isa isa, const Row<Op::kOperands>& tensors, int row)
+      : row(row), isa_(isa), tensors_(tensors) {}
+
+  [[nodiscard]] DType dtype(int k) const {
+    return is_lacking(k) ? DType::kAbsent : tensors_.dtype[k];
+  }
 
   void load(int64_t first, int64_t size) {
     first_ = first;
@@ -152,22 +160,48 @@ class DirectTile {
 
   template <class Body>
   void each(Body body) const {
-    simd::for_each(size_, by_index(body, Operands{}));
+    int64_t done = 0;
+    if constexpr (has_halves()) {
+      done = by_vectors(body, Operands{});
+    } else if constexpr (count([](int k) { return dtype_of(kTypes, k) != kBF16; }) == 0) {
+      done = by_pairs(body, Operands{});
+    }
+    simd::for_each(size_ - done,
+                   [done, single = by_index(body, Operands{})](int64_t i) { single(done + i); });
   }
 
   template <class Combine, class Term>
   [[nodiscard]] float fold(Combine combine, Term term) const {
-    return simd::fold<float>(size_, combine, by_index(term, Operands{}));
+    if constexpr (has_halves()) {
+      CacheTile<Op, float> converted(isa_, tensors_, row);
+      converted.load(first_, size_);
+      return converted.fold(combine, term);
+    } else {
+      return simd::fold<float>(size_, combine, by_index(term, Operands{}));
+    }
   }
 
  private:
   using Operands = std::make_integer_sequence<int, Op::kOperands>;
   template <int k>
-  using Stored = std::conditional_t<dtype_of(kTypes, k) == kBF16, BFloat16, float>;
+  using Stored = StorageOf<dtype_of(kTypes, k)>;
+
+  static constexpr bool is_lacking(int k) { return (Op::kSinglePassLacks >> k & 1) != 0; }
+  static constexpr bool has(Access access, int k) { return Op::has(access, k) && !is_lacking(k); }
+
+  template <class Predicate>
+  static constexpr int count(Predicate predicate) {
+    int total = 0;
+    for (int k = 0; k < Op::kOperands; ++k) total += !is_lacking(k) && predicate(k);
+    return total;
+  }
+
+  static constexpr bool has_halves() {
+    return count([](int k) { return dtype_of(kTypes, k) == kF16; }) > 0;
+  }
 
   template <int k>
   [[nodiscard]] Stored<k>* start() const {
-    static_assert(!Op::has(kOptional, k) || !Op::has(kWrite, k));
     static Stored<k> zeros[kLongTile];
     return dtype(k) == DType::kAbsent ? zeros : static_cast<Stored<k>*>(tensors_.data[k]) + first_;
   }
@@ -176,16 +210,46 @@ class DirectTile {
   template <class Body, int... k>
   [[nodiscard]] auto by_index(Body body, std::integer_sequence<int, k...> /*operands*/) const {
     return [body, ... stored = start<k>()](int64_t i) {
-      float values[] = {(Op::has(kRead, k) ? widen(stored[i]) : 0)...};
+      float values[] = {(has(kRead, k) ? widen(stored[i]) : 0)...};
       if constexpr (std::is_void_v<decltype(body(values[k]...))>) {
         body(values[k]...);
-        ((Op::has(kWrite, k) && (stored[i] = narrow<Stored<k>>(values[k]), true)), ...);
+        ((has(kWrite, k) && (stored[i] = narrow<Stored<k>>(values[k]), true)), ...);
       } else {
         return body(values[k]...);
       }
     };
   }
 
+  // Runs the body on the whole vectors, and returns how many elements that was.
+  template <class Body, int... k>
+  int64_t by_vectors(Body body, std::integer_sequence<int, k...> /*operands*/) const {
+    const int64_t end = size_ - size_ % simd::kVectorLanes;
+    [&, body](Stored<k>*... stored) {
+      for (int64_t first = 0; first < end; first += simd::kVectorLanes) {
+        float values[Op::kOperands][simd::kVectorLanes] = {};
+        ((has(kRead, k) ? simd::widen_vector(stored + first, values[k]) : void()), ...);
+        simd::for_each_lane([&](int i) { body(values[k][i]...); });
+        ((has(kWrite, k) ? simd::narrow_vector(stored + first, values[k]) : void()), ...);
+      }
+    }(start<k>()...);
+    return end;
+  }
+
+  // The same on pairs of bf16, whose conversions move no element out of its lane.
+  template <class Body, int... k>
+  int64_t by_pairs(Body body, std::integer_sequence<int, k...> /*operands*/) const {
+    simd::for_each(size_ / 2, [body, ... stored = start<k>()](int64_t i) {
+      float lows[Op::kOperands] = {};
+      float highs[Op::kOperands] = {};
+      ((has(kRead, k) ? simd::widen_pair(stored + 2 * i, lows[k], highs[k]) : void()), ...);
+      body(lows[k]...);
+      body(highs[k]...);
+      ((has(kWrite, k) ? simd::narrow_pair(stored + 2 * i, lows[k], highs[k]) : void()), ...);
+    });
+    return size_ / 2 * 2;
+  }
+
+  Isa isa_;
   const Row<Op::kOperands>& tensors_;
   int64_t first_ = 0;
   int64_t size_ = 0;
@@ -197,8 +261,8 @@ void with_tile(Isa isa, const Row<Op::kOperands>& tensors, int row, Signatures<k
                Visit visit) {
   [[maybe_unused]] const auto visit_directly = [&]<Signature kCandidate>() {
     if constexpr (std::same_as<T, float> && DirectTile<Op, kCandidate>::is_worthwhile()) {
-      if (!has_types<Op, kCandidate>(tensors)) return false;
-      DirectTile<Op, kCandidate> tile(tensors, row);
+      if (!DirectTile<Op, kCandidate>::takes(isa, tensors)) return false;
+      DirectTile<Op, kCandidate> tile(isa, tensors, row);
       visit(tile);
       return true;
     }

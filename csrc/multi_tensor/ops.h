@@ -20,16 +20,10 @@ APEX_HD void flag_non_finite(Tile& tile, int32_t* flag, Pick pick) {
 struct Scale : Elementwise<kRead, kWrite> {
   static constexpr int kElements = 8;
   static constexpr bool kSinglePass = true;
-  using FastTypes = Casts;
+  using FastTypes = Casts<>;
 
   Scalar factor;
   int32_t* overflow = nullptr;  // raised by a non-finite input
-  Scalar skip = 0.0;
-
-  template <class T>
-  [[nodiscard]] APEX_HD bool skips(int /*row*/) const {
-    return skip.get<T>() != 0;
-  }
 
   template <class Tile, class T = typename Tile::Value>
   APEX_HD void operator()(Tile& tile) const {

@@ -37,8 +37,9 @@ struct Batch {
   bool compact = false;
   std::vector<BFloat16*> scales;  // [blocks][2], at the place of each row with 8-bit moments
 
-  // Set where rows are shards. Turns their norms, [rows][terms], into those of whole tensors.
-  std::function<void(double* norms, int terms, TensorNorm kind)> join_shards;
+  // Set where rows are shards. Returns a function that turns their norms, [rows][terms], into those
+  // of whole tensors, and has all its memory already.
+  std::function<std::function<void()>(double* norms, int terms, TensorNorm kind)> prepare_join;
 
   void reserve(size_t tensors) {
     rows.reserve(tensors);
@@ -160,6 +161,13 @@ void measure(const Backend& backend, const Batch<R>& batch, Gradients& gradients
   gradients.l2_norms =
       run(Type<multi_tensor::L2Norm>{}, each || batch.needs(TensorNorm::kL2), total);
   gradients.max_norms = run(Type<multi_tensor::MaxNorm>{}, batch.needs(TensorNorm::kMax), nullptr);
+}
+
+// Makes the per-tensor norms that measure() has filled in those of whole tensors.
+template <class R>
+void join_norms(const Batch<R>& batch, const Gradients& gradients) {
+  if (batch.needs(TensorNorm::kL2)) batch.prepare_join(gradients.l2_norms, 1, TensorNorm::kL2)();
+  if (batch.needs(TensorNorm::kMax)) batch.prepare_join(gradients.max_norms, 1, TensorNorm::kMax)();
 }
 
 // Advances the step counts.

@@ -80,7 +80,10 @@ class Updater<Lamb> {
       : batch_(batch),
         plans_(backend.scratch.template allocate<PlanSlot<Lamb>>(batch.rows.size())),
         norms_(backend.scratch.template allocate<double>(LambMoments::kTerms * batch.rows.size())),
-        reduction_(backend, batch.rows, {.per_row = norms_}) {}
+        reduction_(backend, batch.rows, {.per_row = norms_}) {
+    if (batch.prepare_join)
+      join_ = batch.prepare_join(norms_, LambMoments::kTerms, TensorNorm::kL2);
+  }
 
   template <class Backend>
   void run(const Backend& backend, const Gradients& gradients) {
@@ -88,7 +91,7 @@ class Updater<Lamb> {
     prepare(backend, batch_, gradients, plans_);
     multi_tensor::apply(backend, LambMoments{{{}, plans_}, batch_.compact}, batch_.rows,
                         reduction_);
-    if (batch_.join_shards) batch_.join_shards(norms_, LambMoments::kTerms, TensorNorm::kL2);
+    if (join_) join_();
     multi_tensor::apply(backend, LambWeights{{{}, plans_}, norms_}, batch_.rows);
   }
 
@@ -97,6 +100,7 @@ class Updater<Lamb> {
   PlanSlot<Lamb>* plans_;
   double* norms_;
   multi_tensor::Reduction<LambMoments> reduction_;
+  std::function<void()> join_;
 };
 
 }  // namespace apex::optim

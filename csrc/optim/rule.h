@@ -47,6 +47,17 @@ struct Rule {
   APEX_HD static TensorNorm tensor_norm(const auto& /*options*/) { return TensorNorm::kNone; }
 };
 
+// Given a plain choice, a CPU compiler would work out all that follows for both sides, and blend.
+template <class T>
+APEX_HD T zero_unless(bool condition, T value) {
+#ifdef __CUDA_ARCH__
+  return condition ? value : 0;
+#else
+  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+  return bit_cast<T>(bit_cast<Bits>(value) & -Bits{condition});
+#endif
+}
+
 // Weight decay goes either into the gradient (L2) or straight into the update (decoupled).
 template <class T>
 class Decay {
@@ -59,7 +70,7 @@ class Decay {
 
  private:
   // An infinite weight, such as a masked logit, must stay so and not turn into NaN.
-  APEX_HD static T finite(T weight) { return is_finite(weight) ? weight : 0; }
+  APEX_HD static T finite(T weight) { return zero_unless(is_finite(weight), weight); }
 
   T l2_;
   T decoupled_;

@@ -34,7 +34,7 @@ struct Sgd : Rule<1> {
       grad += decay_.l2(weight);
       // The first step overwrites the buffer, which amp_C's callers may leave uninitialised.
       // Without momentum it is absent, and ignored likewise.
-      buffer = (keep_ == 0 ? 0 : keep_ * buffer) + take_ * grad;
+      buffer = zero_unless(keep_ != 0, keep_ * buffer) + take_ * grad;
       weight -= lr_ * (grad_share_ * grad + buffer_share_ * buffer + decay_.decoupled(weight));
     }
 

@@ -50,28 +50,33 @@ struct RuleOp : multi_tensor::Elementwise<kAccess...> {
   }
 };
 
-template <class R, class Format, Access kLast, class = std::make_index_sequence<R::kMoments>>
+template <class R, class Format, Access kLast, Access kGradAccess,
+          class = std::make_index_sequence<R::kMoments>>
 struct UpdateOperands;
 
-template <class R, class Format, Access kLast, size_t... kMoment>
-struct UpdateOperands<R, Format, kLast, std::index_sequence<kMoment...>>
-    : RuleOp<R, kRead, kUpdate, kOptionalUpdate,
+template <class R, class Format, Access kLast, Access kGradAccess, size_t... kMoment>
+struct UpdateOperands<R, Format, kLast, kGradAccess, std::index_sequence<kMoment...>>
+    : RuleOp<R, kGradAccess, kUpdate, kOptionalUpdate,
              (kMoment + 1 == R::kMoments ? kLast : kUpdate)...> {};
 
 template <class R, Access kLast, size_t... kMoment>
-struct UpdateOperands<R, Int8Moments, kLast, std::index_sequence<kMoment...>>
+struct UpdateOperands<R, Int8Moments, kLast, kRead, std::index_sequence<kMoment...>>
     : RuleOp<R, kRead, kUpdate, kOptionalUpdate,
              (kMoment + 1 == R::kMoments ? kLast : kUpdate) | kBytes..., kUpdate | kPerBlock,
              kUpdate | kPerBlock> {};
 
 // kLast is the last moment's access. The compact formats are short of registers, so they have
-// separate kernels for rows with it and rows without.
-template <class R, class Format, Access kLast>
-struct Update : UpdateOperands<R, Format, kLast> {
+// separate kernels for rows with it and rows without. Gradients that are written are left unscaled.
+template <class R, class Format, Access kLast, Access kGradAccess = kRead>
+struct Update : UpdateOperands<R, Format, kLast, kGradAccess> {
   static constexpr bool kIsPlain = std::same_as<Format, PlainMoments>;
   static constexpr bool kTakesFp64 = kIsPlain;
   static constexpr int kElements = kIsPlain ? 4 : 8;
   static constexpr int kMinBlocks = Format::kDType == DType::kBits8 ? 7 : 0;  // 5% ahead of 5 or 8
+  static constexpr unsigned kSinglePassLacks =
+      kIsPlain
+          ? 1U << kCompanion | ((1U << R::kMoments) - (1U << R::kFewestMoments)) << kFirstMoment
+          : 0;
   using FastTypes = std::conditional_t<kIsPlain, PlainTypes<>, UsualTypes<Format::kDType>>;
 
   template <class Tile, class T = typename Tile::Value>
@@ -99,11 +104,13 @@ struct Update : UpdateOperands<R, Format, kLast> {
   template <class Tile, class T, int... kMoment>
   APEX_HD static void follow(Tile& tile, const Plan<R, T>& plan,
                              std::integer_sequence<int, kMoment...> /*moments*/) {
-    tile.each([plan](T grad, T& weight, T&, auto&... rest) {
+    tile.each([plan](T& grad, T& weight, T&, auto&... rest) {
       // On copies: a CPU would read through each reference again after every write.
       T* const moments[] = {&rest...};
       T copies[] = {weight, *moments[kMoment]...};
-      plan.formula(grad * plan.grad_factor, copies[0], copies[1 + kMoment]...);
+      const T unscaled = grad * plan.grad_factor;
+      plan.formula(unscaled, copies[0], copies[1 + kMoment]...);
+      if constexpr (kGradAccess == kUpdate) grad = unscaled;
       weight = copies[0];
       ((*moments[kMoment] = copies[1 + kMoment]), ...);
     });
@@ -112,6 +119,8 @@ struct Update : UpdateOperands<R, Format, kLast> {
 
 template <class R>
 using PlainUpdate = Update<R, PlainMoments, kOptionalUpdate>;
+template <class R>
+using UnscalingUpdate = Update<R, PlainMoments, kUnused, kUpdate>;
 template <class R, Access kLast>
 using BFloat16Update = Update<R, BFloat16Moments, kLast>;
 template <class R, Access kLast>
@@ -165,11 +174,6 @@ class Updater {
 
   template <class Backend>
   void run(const Backend& backend, const Gradients& gradients) const {
-    if (batch_.join_shards) {
-      if (batch_.needs(TensorNorm::kL2)) batch_.join_shards(gradients.l2_norms, 1, TensorNorm::kL2);
-      if (batch_.needs(TensorNorm::kMax))
-        batch_.join_shards(gradients.max_norms, 1, TensorNorm::kMax);
-    }
     prepare(backend, batch_, gradients, plans_);
     if (!batch_.compact)
       return multi_tensor::apply(backend, PlainUpdate<R>{{{{}, plans_}}}, batch_.rows);
