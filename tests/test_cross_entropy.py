@@ -63,6 +63,10 @@ def check(logits, target, **options):
         (5, 1),
         (3001, 3),
         (130, 10),
+        (2100, 8),
+        (700, 24),
+        (301, 64),
+        (99, 200),
         (67, 100),
         (33, 1000),
         (4100, 1031),
@@ -79,7 +83,7 @@ def test_every_shape(device, dtype, shape):
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("smoothing", [0, 0.1, 1])
 def test_every_option(device, dtype, reduction, smoothing):
-    for shape in [(50, 37), (5, 40_003)]:
+    for shape in [(1500, 7), (50, 37), (150, 48), (5, 40_003)]:
         logits, target = batch(*shape, device, dtype, ignored=5)
         check(logits, target, ignore_index=5, reduction=reduction, label_smoothing=smoothing)
 
@@ -92,11 +96,12 @@ def test_any_layout(device, dtype):
         check(view, target, reduction="none")
     check(logits.T.contiguous().T, target.int())
     check(Guarded()(logits[:, :21], 1), target.clamp(max=20))
+    check(Guarded()(logits[:, :32], 1), target.clamp(max=31))
     check(logits[::2], target[::2])
     check(logits[:1].expand(20, -1), target)
 
 
-@pytest.mark.parametrize("classes", [50, 70_001])
+@pytest.mark.parametrize("classes", [11, 50, 70_001])
 def test_masked_logits(device, classes):
     logits, target = batch(12, classes, device)
     logits[:, : classes - 9] = -math.inf
@@ -104,8 +109,9 @@ def test_masked_logits(device, classes):
     assert ops.cross_entropy(logits[:1], target.new_zeros(1)) == math.inf
 
 
-def test_large_logits(device):
-    logits, target = batch(12, 3000, device)
+@pytest.mark.parametrize("classes", [3, 3000])
+def test_large_logits(device, classes):
+    logits, target = batch(12, classes, device)
     check(logits + 30_000, target)
     check(logits * 1e30, target, reduction="none")
 

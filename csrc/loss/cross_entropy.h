@@ -32,6 +32,11 @@ struct CrossEntropyBackward : CrossEntropy {
   int64_t upstream_stride;
   bool mean;
   void* dlogits;  // contiguous
+
+  template <class T>
+  [[nodiscard]] APEX_HD T upstream_of(int64_t row) const {
+    return static_cast<const T*>(upstream)[row * upstream_stride];
+  }
 };
 
 // On the CPU the caller checks the labels; on the GPU one that is out of range is an assertion.
@@ -76,25 +81,29 @@ struct RowLoss : CrossEntropyForward {
   }
 
   APEX_HD void finish(int64_t row, const State& state) const {
-    static_cast<T*>(losses)[row] = record(row, state);
+    const int64_t label = labels[row];
+    static_cast<T*>(losses)[row] = record(row, label, state, [&] {
+      return load_element<T>(logits.data, logits.dtype, row * logits.stride + label);
+    });
   }
 
-  // Keeps what the backward pass needs, and returns the loss.
-  [[nodiscard]] APEX_HD T record(int64_t row, const State& state) const {
+  // Keeps what the backward pass needs, and returns the loss. Only a valid label's logit is read.
+  template <class ReadLogit>
+  [[nodiscard]] APEX_HD T record(int64_t row, int64_t label, const State& state,
+                                 ReadLogit read_logit) const {
     const T log_mass = std::log(state.mass);
     log_sum_exp[row] = static_cast<double>(state.peak) + log_mass;
-    return ignores(row) ? 0 : shortfall(row, state) + log_mass;
-  }
-
-  // How far the target's logit, smoothed, lies below the peak.
-  [[nodiscard]] APEX_HD T shortfall(int64_t row, const State& state) const {
-    const int64_t label = labels[row];
+    if (label == ignore_index) return 0;
     if (label < 0 || label >= logits.length) {
       fail_on_device("cross_entropy: a target is neither a class index nor ignore_index");
       return std::numeric_limits<T>::quiet_NaN();
     }
-    const T own =
-        state.peak - load_element<T>(logits.data, logits.dtype, row * logits.stride + label);
+    return shortfall(read_logit(), state) + log_mass;
+  }
+
+  // How far the target's logit, smoothed, lies below the peak.
+  [[nodiscard]] APEX_HD T shortfall(T logit, const State& state) const {
+    const T own = state.peak - logit;
     if (!smooths) return own;
     const T average = state.peak - state.sum / static_cast<T>(logits.length);
     return static_cast<T>(1 - smoothing) * own + static_cast<T>(smoothing) * average;
@@ -139,27 +148,51 @@ struct TotalLoss : CrossEntropyForward {
   const int* counts = nullptr;
 };
 
+// The probabilities of a row's logits.
+template <class T>
+struct Softmax {
+  APEX_HD static Softmax given(double log_sum_exp) {
+    const auto pivot = static_cast<T>(log_sum_exp);
+    return {pivot, exponential(static_cast<T>(pivot - log_sum_exp))};
+  }
+
+  // From a run that holds the whole row.
+  APEX_CALLS_BACK
+  template <class Run>
+  APEX_HD static Softmax of(const Run& row) {
+    const T peak = row.fold(-kInfinity<T>, Max{}, [](T logit, int) { return logit; });
+    const auto weight = [peak](T logit, int) { return softmax_exponential(logit - peak); };
+    return {peak, 1 / row.fold(T{0}, Sum{}, weight)};
+  }
+
+  APEX_HD T operator()(T logit) const { return softmax_exponential(logit - pivot) * factor; }
+
+  T pivot;
+  T factor;
+};
+
 // The gradient of a row that is not ignored.
 template <class T>
 class RowGradient {
  public:
-  APEX_HD RowGradient(const CrossEntropyBackward& problem, int64_t row)
-      : scale_(static_cast<const T*>(problem.upstream)[row * problem.upstream_stride] /
-               (problem.mean ? static_cast<T>(problem.divisor()) : 1)),
-        high_(problem.log_sum_exp[row]),
-        low_(problem.log_sum_exp[row] - high_),
+  // For an upstream gradient of one.
+  APEX_HD explicit RowGradient(const CrossEntropyBackward& problem)
+      : scale_(problem.mean ? 1 / static_cast<T>(problem.divisor()) : 1),
         share_(static_cast<T>(problem.smoothing) / static_cast<T>(problem.logits.length)),
         label_share_(static_cast<T>(1 - problem.smoothing) + share_) {}
 
-  APEX_HD T operator()(T logit, bool is_label) const {
-    return scale_ *
-           (softmax_exponential(logit - high_ - low_) - (is_label ? label_share_ : share_));
+  [[nodiscard]] APEX_HD RowGradient times(T upstream) const {
+    RowGradient result = *this;
+    result.scale_ *= upstream;
+    return result;
+  }
+
+  APEX_HD T operator()(T probability, bool is_label) const {
+    return scale_ * (probability - (is_label ? label_share_ : share_));
   }
 
  private:
   T scale_;
-  T high_;
-  T low_;
   T share_;
   T label_share_;
 };

@@ -18,12 +18,20 @@ void run(const Cpu& cpu, const CrossEntropyBackward& problem) {
       const S* in = rows.start<S>(row);
       S* out = static_cast<S*>(problem.dlogits) + row * rows.length;
       if (problem.ignores(row)) return std::fill(out + begin, out + end, S{});
-      const RowGradient<T> gradient(problem, row);
-      simd::for_each(end - begin, [=](int64_t i) {
-        out[begin + i] = narrow<S>(gradient(widen(in[begin + i]), false));
-      });
+      const auto gradient = RowGradient<T>(problem).times(problem.upstream_of<T>(row));
+      const auto softmax = Softmax<T>::given(problem.log_sum_exp[row]);
+      alignas(64) T buffer[reduce::kCpuRunLength];
+      for (int64_t first = begin; first < end; first += reduce::kCpuRunLength) {
+        const int64_t size = std::min(reduce::kCpuRunLength, end - first);
+        const simd::Window<T> source(cpu.isa, in, kDTypeOf<S>, first, size, buffer);
+        const simd::Window<T> target(cpu.isa, out, kDTypeOf<S>, first, size, buffer);
+        simd::for_each(size, [=, logits = source.load(), results = target.values()](int64_t i) {
+          results[i] = gradient(softmax(logits[i]), false);
+        });
+        target.store();
+      }
       if (const int64_t label = problem.labels[row]; label >= begin && label < end) {
-        out[label] = narrow<S>(gradient(widen(in[label]), true));
+        out[label] = narrow<S>(gradient(softmax(widen(in[label])), true));
       }
     });
   });

@@ -9,50 +9,58 @@ namespace {
 using reduce::kBatch;
 
 template <class T>
-struct ShortTotalArguments {
-  RowLoss<T> op;
-  reduce::RowBlocks blocks;
-  int* counts;
+struct ShortLoss : RowLoss<T> {
+  int* counts;  // null to leave a loss for each row; otherwise each warp leaves a sum and a count
 };
 
-// Leaves one loss for each block. Beside a few logits, a second look at each row would weigh.
-template <class S, class T = MathOf<S>>
+// Beside a few logits, a second look at each row's loss and label would weigh.
+template <class S, class Form, class T = MathOf<S>>
 __global__ void __launch_bounds__(reduce::kBlockThreads)
-    short_total_kernel(const __grid_constant__ ShortTotalArguments<T> arguments) {
-  using Totals = cuda::std::pair<T, int>;
-  const RowLoss<T>& op = arguments.op;
-  const auto add = [](Totals a, Totals b) {
-    return Totals{a.first + b.first, a.second + b.second};
-  };
+    short_loss_kernel(const __grid_constant__ reduce::ShortRowArguments<ShortLoss<T>> arguments) {
+  const ShortLoss<T>& op = arguments.op;
+  T* const losses = static_cast<T*>(op.losses);
   await_prior_kernels();
-  Totals totals{};
-  reduce::reduce_block_rows<S, false>(op, arguments.blocks, [&](int64_t row, const auto& state) {
-    const int count = op.ignores(row) ? 0 : 1;
-    totals = add(totals, {op.record(row, state), count});
-  });
-  totals = reduce::reduce_team(add, totals, reduce::kBlockShift);
-  if (threadIdx.x != 0) return;
-  static_cast<T*>(op.losses)[blockIdx.x] = totals.first;
-  arguments.counts[blockIdx.x] = totals.second;
+  T sum = 0;
+  int count = 0;
+  const reduce::RowBlocks& blocks = arguments.blocks;
+  blocks.prefetch(op.labels);
+  blocks.visit<S, Form>([&](int64_t row) { return op.labels[row]; },
+                        [&](int64_t row, const auto& run, int64_t label) {
+                          typename RowLoss<T>::State state;
+                          if (!reduce::reduce_run<Form>(op, blocks, run, state)) return;
+                          const T loss = op.record(row, label, state, [&] { return run[label]; });
+                          if (op.counts == nullptr) losses[row] = loss;
+                          sum += loss;
+                          count += label == op.ignore_index ? 0 : 1;
+                        });
+  if (op.counts == nullptr) return;
+  sum = reduce::reduce_lanes<reduce::kWarpShift>(Sum{}, sum, reduce::kWarpShift);
+  count = __reduce_add_sync(~0U, count);
+  if (threadIdx.x % kWarpSize != 0) return;
+  const int64_t warp = (int64_t{blockIdx.x} * reduce::kBlockThreads + threadIdx.x) / kWarpSize;
+  losses[warp] = sum;
+  op.counts[warp] = count;
 }
 
 // Returns what is left to add up.
 template <class S, class T = MathOf<S>>
 TotalLoss<T> form_losses(const Cuda& cuda, const CrossEntropyForward& problem) {
-  constexpr int kMaxTinyBytes = 64;  // at 200, the block's sum costs more than it saves
   const reduce::Rows& logits = problem.logits;
-  const bool is_tiny = reduce::are_short(logits) && logits.length * sizeof(S) < kMaxTinyBytes;
-  if (problem.total == nullptr || logits.count == 0 || !is_tiny) {
-    reduce::reduce_rows<S>(cuda, RowLoss<T>{problem}, logits);
+  if (logits.count == 0 || !reduce::are_short(logits)) {
+    reduce::reduce_long_rows<S>(cuda, RowLoss<T>{problem}, logits);
     return {problem};
   }
-  const reduce::RowBlocks blocks(logits, 0);
+  const reduce::RowBlocks blocks(logits, reduce::kReducingThreads);
   const Grid grid = blocks.grid();
-  CrossEntropyForward by_block = problem;
-  by_block.losses = cuda.scratch.allocate<T>(grid.blocks.x);
-  int* const counts = cuda.scratch.allocate<int>(grid.blocks.x);
-  launch(cuda, short_total_kernel<S>, grid, {{by_block}, blocks, counts});
-  return {by_block, grid.blocks.x, counts};
+  const int64_t warps = int64_t{grid.blocks.x} * reduce::kBlockThreads / kWarpSize;
+  ShortLoss<T> op{{problem}, nullptr};
+  if (problem.total != nullptr) {
+    op.losses = cuda.scratch.allocate<T>(warps);
+    op.counts = cuda.scratch.allocate<int>(warps);
+  }
+  blocks.dispatch(
+      [&]<class Form>(Form) { launch(cuda, short_loss_kernel<S, Form>, grid, {op, blocks}); });
+  return {op, warps, op.counts};
 }
 
 struct GradientArguments {
@@ -91,7 +99,8 @@ __global__ void __launch_bounds__(reduce::kBlockThreads)
     load([&](int pack) { return load_straddling<uint4>(in, pack, slice.lanes(pack)); });
   }
 
-  const RowGradient<T> gradient(problem, place.row);
+  const auto gradient = RowGradient<T>(problem).times(problem.upstream_of<T>(place.row));
+  const auto softmax = Softmax<T>::given(problem.log_sum_exp[place.row]);
 #pragma unroll
   for (int k = 0; k < kBatch; ++k) {
     const int pack = pack_of(k);
@@ -103,7 +112,7 @@ __global__ void __launch_bounds__(reduce::kBlockThreads)
           static_cast<int>(min(static_cast<uint64_t>(label - column), uint64_t{kLanes}));
       unpack<S, kLanes>(bits[k], values);
 #pragma unroll
-      for (int i = 0; i < kLanes; ++i) values[i] = gradient(values[i], i == label_lane);
+      for (int i = 0; i < kLanes; ++i) values[i] = gradient(softmax(values[i]), i == label_lane);
     }
     if (slice.fills(pack)) {
       store_pack<kLanes>(out + column, values);
@@ -116,41 +125,48 @@ __global__ void __launch_bounds__(reduce::kBlockThreads)
   }
 }
 
-struct ShortGradientArguments {
-  CrossEntropyBackward problem;
-  reduce::RowBlocks blocks;
-};
-
 // Turns the staged rows into their gradients. The logits must be aligned as the result is.
-template <class S, bool kTeams, class T = MathOf<S>>
-__global__ void __launch_bounds__(reduce::kBlockThreads)
-    short_gradient_kernel(const __grid_constant__ ShortGradientArguments arguments) {
+template <class S, class Form, class T = MathOf<S>>
+__global__ void __launch_bounds__(reduce::kBlockThreads) short_gradient_kernel(
+    const __grid_constant__ reduce::ShortRowArguments<CrossEntropyBackward> arguments) {
   constexpr int kLanes = reduce::Slice<S>::kLanes;
-  const CrossEntropyBackward& problem = arguments.problem;
+  const CrossEntropyBackward& problem = arguments.op;
   const reduce::RowBlocks& blocks = arguments.blocks;
   const int length = blocks.rows.length;
+  // So few logits give their softmax for less than it costs to read their log-sum-exp.
+  const bool recomputes = !Form::kTeams && length * sizeof(S) <= 2 * kPackBytes;
   await_prior_kernels();
+  const RowGradient<T> unit(problem);
+  blocks.prefetch(problem.labels);
+  if (!recomputes) blocks.prefetch(problem.log_sum_exp);
   struct Known {
     int64_t label;
-    RowGradient<T> gradient;
+    T upstream;
+    double log_sum_exp;
   };
-  const S* staged = blocks.visit<S, kTeams>(
-      [&](int64_t row) { return Known{problem.labels[row], {problem, row}}; },
-      [&](int64_t, const reduce::SharedRun<S>& run, const Known& known) {
+  const reduce::Staged staged = blocks.visit<S, Form>(
+      [&](int64_t row) {
+        return Known{problem.labels[row], problem.upstream_of<T>(row),
+                     recomputes ? 0 : problem.log_sum_exp[row]};
+      },
+      [&](int64_t, const auto& run, const Known& known) {
         const bool ignored = known.label == problem.ignore_index;
         const int label = known.label - run.first;
-        run.each([&](S& value, int i) {
-          value = narrow<S>(ignored ? 0 : known.gradient(widen(value), i == label));
-        });
+        const RowGradient<T> gradient = unit.times(known.upstream);
+        const Softmax<T> softmax =
+            recomputes ? Softmax<T>::of(run) : Softmax<T>::given(known.log_sum_exp);
+        run.transform(
+            [&](T logit, int i) { return ignored ? 0 : gradient(softmax(logit), i == label); });
       });
   __syncthreads();
 
   S* const out = static_cast<S*>(problem.dlogits) + blocks.first_row() * length;
   const int size = blocks.count() * length;
   for (int pack = threadIdx.x; pack < size / kLanes; pack += reduce::kBlockThreads) {
-    reinterpret_cast<uint4*>(out)[pack] = reinterpret_cast<const uint4*>(staged)[pack];
+    reinterpret_cast<uint4*>(out)[pack] = staged.pack(pack);
   }
-  if (const int i = size / kLanes * kLanes + threadIdx.x; i < size) out[i] = staged[i];
+  if (const int i = size / kLanes * kLanes + threadIdx.x; i < size)
+    out[i] = reinterpret_cast<const S*>(staged.packs)[i];
 }
 
 }  // namespace
@@ -159,7 +175,7 @@ void run(const Cuda& cuda, const CrossEntropyForward& problem) {
   dispatch_number(problem.logits.dtype, [&]<class S>(Type<S>) {
     using T = MathOf<S>;
     const TotalLoss<T> total = form_losses<S>(cuda, problem);
-    if (problem.total != nullptr) reduce::reduce_rows<T>(cuda, total, total.rows());
+    if (problem.total != nullptr) reduce::reduce_long_rows<T>(cuda, total, total.rows());
   });
 }
 
@@ -177,12 +193,11 @@ void run(const Cuda& cuda, const CrossEntropyBackward& problem) {
       std::max(split.team_shift, std::min({row_shift, row_shift / 2 + 1, kLineShift}));
   split.cut(written, split.packs(written));
   dispatch_number(logits.dtype, [&]<class S>(Type<S>) {
-    if (reduce::are_short(logits) && reinterpret_cast<uintptr_t>(logits.data) % kPackBytes == 0) {
-      const reduce::RowBlocks blocks(logits, reduce::kWarpShift);
-      return launch(
-          cuda,
-          blocks.team_shift > 0 ? short_gradient_kernel<S, true> : short_gradient_kernel<S, false>,
-          blocks.grid(), {problem, blocks});
+    if (reduce::are_short(logits) && reduce::are_aligned(logits)) {
+      const reduce::RowBlocks blocks(logits, reduce::kBlockThreads / 2);
+      return blocks.dispatch([&]<class Form>(Form) {
+        launch(cuda, short_gradient_kernel<S, Form>, blocks.grid(), {problem, blocks});
+      });
     }
     launch(cuda, gradient_kernel<S>, split.grid(logits.count), {problem, split});
   });

@@ -111,7 +111,12 @@ void reduce_columns(const Cuda& cuda, const ArgMaxProblem& problem) {
 
 void run(const Cuda& cuda, const ArgMaxProblem& problem) {
   dispatch_number(problem.dtype, [&]<class S>(Type<S>) {
-    if (problem.inner == 1) return reduce_rows<S>(cuda, ArgMax<MathOf<S>>(problem), problem.rows());
+    if (problem.inner == 1) {
+      const ArgMax<MathOf<S>> op(problem);
+      const Rows rows = problem.rows();
+      return are_short(rows) ? reduce_short_rows<S>(cuda, op, rows)
+                             : reduce_long_rows<S>(cuda, op, rows);
+    }
     constexpr int kLanes = Slice<S>::kLanes;
     const int64_t steps = problem.inner | problem.outer_stride | problem.length_stride;
     if ((reinterpret_cast<uintptr_t>(problem.data) | steps * sizeof(S)) % kPackBytes == 0) {

@@ -150,9 +150,8 @@ inline Split reducing_split(const Rows& rows) {
 }
 
 template <class S, class Op>
-void reduce_rows(const Cuda& cuda, const Op& op, const Rows& rows) {
+void reduce_long_rows(const Cuda& cuda, const Op& op, const Rows& rows) {
   if (rows.count == 0) return;
-  if (are_short(rows)) return reduce_short_rows<S>(cuda, op, rows);
   const Split split = reducing_split(rows);
   const Results<Op> results(cuda, op, rows.count, split.slices);
   launch(cuda, row_kernel<S, Op>, split.grid(rows.count), {results, rows, split});

@@ -1,4 +1,4 @@
-// The traversal of rows.h for rows of a few packs, most of which would straddle two rows. A block
+// The traversal of rows.h for rows of a few packs, too few to share among threads. A block
 // copies neighbouring rows to shared memory as one, and then a thread or a few take a row.
 #pragma once
 
@@ -8,46 +8,123 @@
 namespace apex::reduce {
 
 inline constexpr int kStagedPacks = kBatch * kBlockThreads;
-inline constexpr int kMaxShortBytes = (kStagedPacks - 1) * kPackBytes / kWarpSize;
-// Larger teams lose more in their reduction than they gain (80% against 90% at 250 columns).
-inline constexpr int kShortTeamShift = 1;
+inline constexpr int kMinBlockRows = 16;
+inline constexpr int kMaxShortBytes = (kStagedPacks - 1) * kPackBytes / kMinBlockRows;
+inline constexpr int kMaxShortTeamShift = 4;
+inline constexpr int kMaxRowsPerThread = 4;
 
-// Rows of whole packs are left out: they straddle nothing, and would meet in a few memory banks.
-inline bool are_short(const Rows& rows) {
-  const int64_t bytes = rows.length * size_of(rows.dtype);
-  return rows.stride == rows.length && bytes <= kMaxShortBytes && bytes % kPackBytes != 0;
+// More lose in their teams' reductions what they gain (91% against 86% at 100 classes).
+inline constexpr int kReducingThreads = 72;
+
+inline bool are_whole_packs(const Rows& rows) {
+  return rows.length * size_of(rows.dtype) % kPackBytes == 0;
 }
 
-// A thread's part of a staged row.
-template <class S>
-struct SharedRun {
-  S* values;
-  int size;
-  int first;
+inline bool are_aligned(const Rows& rows) {
+  return reinterpret_cast<uintptr_t>(rows.data) % kPackBytes == 0;
+}
 
-  template <class Body>
-  __device__ void each(Body body) const {
-#pragma unroll 4
-    for (int i = 0; i < size; ++i) body(values[i], i);
+// Rows of whole packs that are not aligned would meet in a few banks of shared memory.
+inline bool are_short(const Rows& rows) {
+  return rows.stride == rows.length && rows.length > 0 &&
+         rows.length * size_of(rows.dtype) <= kMaxShortBytes &&
+         (!are_whole_packs(rows) || are_aligned(rows));
+}
+
+// A block's rows in shared memory. Where each is an even number of packs, the packs of a cache line
+// trade places, or neighbouring rows would start in the same banks.
+struct Staged {
+  [[nodiscard]] __device__ uint4& pack(int index) const {
+    return packs[index ^ (index >> 3 & shuffle_mask)];
   }
 
-  [[nodiscard]] __device__ SharedRun padded(MathOf<S> /*filler*/) const { return *this; }
+  uint4* packs;
+  int shuffle_mask;
+};
+
+// A thread's part of a staged row, which it reads by packs if it is kWhole ones.
+template <class S, bool kWhole>
+struct SharedRun {
+  using T = MathOf<S>;
+  static constexpr int kStep = kWhole ? Slice<S>::kLanes : 1;
+
+  [[nodiscard]] __device__ SharedRun padded(T /*filler*/) const { return *this; }
 
   template <class Result, class Combine, class Term>
   __device__ Result fold(Result total, Combine combine, Term term) const {
-    each([&](S value, int i) { total = combine(total, term(widen(value), i)); });
+    each([&](S*, T(&values)[kStep], int i) {
+#pragma unroll
+      for (int k = 0; k < kStep; ++k) total = combine(total, term(values[k], i + k));
+    });
     return total;
   }
+
+  // Replaces each element by term(value, lane).
+  template <class Term>
+  __device__ void transform(Term term) const {
+    each([&](S* address, T(&values)[kStep], int i) {
+#pragma unroll
+      for (int k = 0; k < kStep; ++k) values[k] = term(values[k], i + k);
+      store_pack<kStep>(address, values);
+    });
+  }
+
+  // `lane` may lie beyond the run, in its row.
+  __device__ T operator[](unsigned lane) const {
+    return widen(address_of(lane / kStep)[lane % kStep]);
+  }
+
+  [[nodiscard]] __device__ S* address_of(int step) const {
+    return kWhole ? reinterpret_cast<S*>(&staged.pack(origin + step))
+                  : reinterpret_cast<S*>(staged.packs) + origin + step;
+  }
+
+  template <class Body>
+  __device__ void each(Body body) const {
+#pragma unroll kWhole ? 1 : 4
+    for (int step = 0; step < steps; ++step) {
+      S* const address = address_of(step);
+      T values[kStep];
+      load_pack<kStep>(address, values);
+      body(address, values, step * kStep);
+    }
+  }
+
+  Staged staged;
+  int origin;  // in steps
+  int steps;
+  int first;
 };
 
-// A block's rows. Their number is a multiple of 16, so all blocks' rows are aligned alike.
+// What a kernel on staged rows is compiled for.
+template <bool kHasTeams, bool kIsWhole>
+struct ShortForm {
+  static constexpr bool kTeams = kHasTeams;
+  static constexpr bool kWhole = kIsWhole;
+};
+
+// A block's rows. Their number is a multiple of 8, so all blocks' rows are aligned alike.
 struct RowBlocks {
-  RowBlocks(const Rows& rows, int largest_team_shift) : rows(rows) {
-    const int fitting = (kStagedPacks - 1) * kPackBytes / (rows.length * size_of(rows.dtype));
-    team_shift = std::min(ceil_log2(ceil_div(kBlockThreads, fitting)), largest_team_shift);
-    const int most = team_shift > 0 ? kBlockThreads >> team_shift : kBatch * kBlockThreads;
-    block_rows = std::min(fitting, most) / 16 * 16;
-    lead_rows = kLeadBytes / (rows.length * size_of(rows.dtype));
+  // Teams are the smallest that keep `busy_threads` at work.
+  RowBlocks(const Rows& rows, int busy_threads) : rows(rows) {
+    const int bytes = rows.length * size_of(rows.dtype);
+    const int fitting = (kStagedPacks - (are_aligned(rows) ? 0 : 1)) * kPackBytes / bytes / 8 * 8;
+    team_shift = ceil_log2(ceil_div(busy_threads, fitting));
+    block_rows = std::min(
+        fitting, team_shift > 0 ? kBlockThreads >> team_shift : kMaxRowsPerThread * kBlockThreads);
+    constexpr int kOtherBytes = 16;  // a row's label and statistic, at most
+    lead_rows = kLeadBytes / (bytes + kOtherBytes);
+    shuffle_mask = bytes % (2 * kPackBytes) == 0 ? 7 : 0;
+  }
+
+  // Calls body(ShortForm).
+  template <class Body>
+  void dispatch(Body body) const {
+    if (are_whole_packs(rows)) {
+      team_shift > 0 ? body(ShortForm<true, true>{}) : body(ShortForm<false, true>{});
+    } else {
+      team_shift > 0 ? body(ShortForm<true, false>{}) : body(ShortForm<false, false>{});
+    }
   }
 
   [[nodiscard]] Grid grid() const {
@@ -58,26 +135,38 @@ struct RowBlocks {
     return min(rows.count - first_row(), int64_t{block_rows});
   }
 
-  // Stages the rows, and calls use(row, run, look_up(row)) for each. Returns where they start in
-  // shared memory. Teams have one row each, and all call: those past the last, with an empty run.
-  template <class S, bool kTeams, class LookUp, class Use>
-  __device__ S* visit(LookUp look_up, Use use) const {
-    S* const staged = start_copies<S>();
-    const int length = rows.length;
-    int i = threadIdx.x >> (kTeams ? team_shift : 0);
+  // Brings a later block's part of an array to the L2 cache.
+  template <class Element>
+  __device__ void prefetch(const Element* array, int per_row = 1) const {
+    const int64_t row = first_row() + lead_rows;
+    if (threadIdx.x == 0 && row + block_rows <= rows.count)
+      prefetch_range(array + row * per_row, block_rows * per_row * sizeof(Element));
+  }
+
+  // Stages the rows, and calls use(row, run, look_up(row)) for each. Teams have one row each, and
+  // all call: those past the last, with an empty run.
+  template <class S, class Form, class LookUp, class Use>
+  __device__ Staged visit(LookUp look_up, Use use) const {
+    using Run = SharedRun<S, Form::kWhole>;
+    __shared__ __align__(128) uint4 packs[kStagedPacks];
+    const Staged staged{packs, Form::kWhole ? shuffle_mask : 0};
+    const int skew = start_copies<S>(staged);
+    const int steps = static_cast<unsigned>(rows.length) / Run::kStep;
+    int i = threadIdx.x >> (Form::kTeams ? team_shift : 0);
     auto known = look_up(first_row() + min(i, count() - 1));  // while the copies are in flight
     await_copies<0>();
     __syncthreads();
-    if constexpr (kTeams) {
+    if constexpr (Form::kTeams) {
       const int member = threadIdx.x & ((1 << team_shift) - 1);
-      const int first = member * length >> team_shift;
-      const int size = i < count() ? ((member + 1) * length >> team_shift) - first : 0;
-      use(first_row() + i, SharedRun<S>{staged + i * length + first, size, first}, known);
+      const int first = member * steps >> team_shift;
+      const int own = i < count() ? ((member + 1) * steps >> team_shift) - first : 0;
+      use(first_row() + i, Run{staged, skew + i * steps + first, own, first * Run::kStep}, known);
     } else {
       while (i < count()) {
-        use(first_row() + i, SharedRun<S>{staged + i * length, length, 0}, known);
+        const auto own = known;
+        if (i + kBlockThreads < count()) known = look_up(first_row() + i + kBlockThreads);
+        use(first_row() + i, Run{staged, skew + i * steps, steps, 0}, own);
         i += kBlockThreads;
-        if (i < count()) known = look_up(first_row() + i);
       }
     }
     return staged;
@@ -87,38 +176,36 @@ struct RowBlocks {
   int team_shift;
   int block_rows;
   int lead_rows;
+  int shuffle_mask;
 
  private:
+  // Returns how many elements into its pack the first row starts.
   template <class S>
-  __device__ S* start_copies() const {
+  __device__ int start_copies(const Staged& staged) const {
     constexpr int kLanes = Slice<S>::kLanes;
-    __shared__ __align__(128) uint4 staged[kStagedPacks];
     const S* start = rows.start<S>(first_row());
     const int skew = reinterpret_cast<uintptr_t>(start) % kPackBytes / sizeof(S);
     const int end = skew + count() * static_cast<int>(rows.length);
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
       const int pack = threadIdx.x + k * kBlockThreads;
-      if (pack * kLanes < end) copy_async<kPackBytes>(&staged[pack], start - skew + pack * kLanes);
+      if (pack * kLanes < end)
+        copy_async<kPackBytes>(&staged.pack(pack), start - skew + pack * kLanes);
     }
     commit_copies();
-    if (threadIdx.x == 0 && first_row() + lead_rows + block_rows <= rows.count)
-      prefetch_range(rows.start<S>(first_row() + lead_rows), block_rows * rows.length * sizeof(S));
-    return reinterpret_cast<S*>(staged) + skew;
+    prefetch(rows.start<S>(0), rows.length);
+    return skew;
   }
 };
 
-// Calls finish(row, state) for each of the block's rows, in one of its threads.
-template <class S, bool kTeams, class Op, class Finish>
-__device__ void reduce_block_rows(const Op& op, const RowBlocks& blocks, Finish finish) {
-  blocks.visit<S, kTeams>([&](int64_t row) { return op.skips(row); },
-                          [&](int64_t row, const SharedRun<S>& run, bool skipped) {
-                            typename Op::State state;
-                            if (!skipped) op.add(state, run);
-                            if (kTeams)
-                              state = reduce_lanes<kShortTeamShift>(op, state, blocks.team_shift);
-                            if (!kTeams || (run.first == 0 && run.size > 0)) finish(row, state);
-                          });
+// Reduces a row. Returns true in the one thread whose `state` is then the whole row's.
+template <class Form, class Op, class Run>
+__device__ bool reduce_run(const Op& op, const RowBlocks& blocks, const Run& run,
+                           typename Op::State& state) {
+  op.add(state, run);
+  if constexpr (!Form::kTeams) return true;
+  state = reduce_lanes<kMaxShortTeamShift>(op, state, blocks.team_shift);
+  return run.first == 0 && run.steps > 0;
 }
 
 template <class Op>
@@ -127,21 +214,25 @@ struct ShortRowArguments {
   RowBlocks blocks;
 };
 
-template <class S, class Op, bool kTeams>
+template <class S, class Op, class Form>
 __global__ void __launch_bounds__(kBlockThreads)
     short_row_kernel(const __grid_constant__ ShortRowArguments<Op> arguments) {
   const Op& op = arguments.op;
   await_prior_kernels();
-  reduce_block_rows<S, kTeams>(op, arguments.blocks,
-                               [&](int64_t row, const auto& state) { op.finish(row, state); });
+  arguments.blocks.template visit<S, Form>([](int64_t) { return 0; },
+                                           [&](int64_t row, const auto& run, int) {
+                                             typename Op::State state;
+                                             if (reduce_run<Form>(op, arguments.blocks, run, state))
+                                               op.finish(row, state);
+                                           });
 }
 
 template <class S, class Op>
 void reduce_short_rows(const Cuda& cuda, const Op& op, const Rows& rows) {
-  const RowBlocks blocks(rows, kShortTeamShift);
-  launch(cuda,
-         blocks.team_shift > 0 ? short_row_kernel<S, Op, true> : short_row_kernel<S, Op, false>,
-         blocks.grid(), {op, blocks});
+  const RowBlocks blocks(rows, kReducingThreads);
+  blocks.dispatch([&]<class Form>(Form) {
+    launch(cuda, short_row_kernel<S, Op, Form>, blocks.grid(), {op, blocks});
+  });
 }
 
 }  // namespace apex::reduce
