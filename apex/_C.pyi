@@ -78,6 +78,7 @@ class NormLayout:
     slices: int
     clustered: bool
     row_blocks: int
+    row_spacing: int
     shared_bytes: int
 
 def norm_layouts(
@@ -90,6 +91,17 @@ def norm_layouts(
     has_clusters: bool,
     /,
 ) -> tuple[NormLayout, NormLayout]: ...
+def tiled_norm_layout(
+    rows: int,
+    width: int,
+    bytes: int,
+    backward: bool,
+    staged_bytes: int,
+    multiprocessors: int,
+    shared_bytes: int,
+    has_clusters: bool,
+    /,
+) -> NormLayout | None: ...
 def argmax(x: Tensor, dim: int | None, keepdim: bool, least: bool, /) -> Tensor: ...
 def dot(x: Tensor, y: Tensor, type: dtype, /) -> Tensor: ...
 def smooth_l1(

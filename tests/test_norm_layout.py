@@ -38,3 +38,24 @@ def test_every_layout_can_run_and_covers_its_rows(gpu, element_bytes, residual):
         assert (backward.row_blocks - 1) * backward.teams_per_block < rows
         elements = backward.team_threads * backward.teams_per_block * backward.packs * lanes
         assert backward.shared_bytes >= 2 * elements * max(element_bytes, 4)
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("element_bytes", [2, 4])
+@pytest.mark.parametrize(("backward", "tiles"), [(False, 3), (False, 6), (True, 5), (True, 8)])
+def test_every_tile_can_run_and_covers_its_rows(gpu, element_bytes, backward, tiles):
+    for rows, width in itertools.product([1, 7, 5000, 2**31 + 1], range(1, 600)):
+        layout = _C.tiled_norm_layout(
+            rows, width, element_bytes, backward, tiles * element_bytes, *GPUS[gpu]
+        )
+        if layout is None:
+            assert width * element_bytes % 16 == 0 or not 9 <= width <= 512 or gpu != "H100"
+            continue
+        teams, size = layout.teams_per_block, layout.teams_per_block * width
+        assert layout.team_threads * teams in (128, 256)
+        assert layout.team_threads * layout.packs >= width
+        assert size * 2 % 16 == 0
+        assert teams % layout.row_spacing == 0
+        assert 0 <= (layout.row_blocks - 1) * teams < rows
+        needed = max(tiles * -(-size * element_bytes // 128) * 128, backward * 8 * size)
+        assert needed <= layout.shared_bytes <= GPUS[gpu][1] - 2048

@@ -111,6 +111,24 @@ def test_any_width(device, cls, dtype, shape):
 
 
 @each_norm
+@pytest.mark.parametrize("form", ["plain", "autocast", "residual", "fp32 residual"])
+@pytest.mark.parametrize(
+    "shape",
+    [(200_003, 9), (129, 15), (1, 25), (777, 50), (20_001, 101), (63, 191), (9001, 257), (17, 511)],
+    ids=str,
+)
+def test_short_rows_of_odd_width(device, cls, form, shape):
+    dtype = torch.float32 if form == "autocast" else torch.bfloat16
+    residual = random(shape, device, torch.float32 if "fp32" in form else dtype)
+    with torch.autocast(device, torch.float16, enabled=form == "autocast"):
+        check(
+            random_norm(cls, shape[1], device, dtype),
+            random(shape, device, dtype),
+            residual if "residual" in form else None,
+        )
+
+
+@each_norm
 @pytest.mark.parametrize("shape", [(70001, 8), (50, 1), (50, 2), (50, 3), (1, 7)], ids=str)
 def test_the_narrowest_rows(device, cls, shape):
     # A large eps keeps rows whose few values nearly agree well conditioned.
@@ -165,7 +183,9 @@ def test_autocast(device, cls, x_dtype, weight_dtype, autocast_dtype):
 @pytest.mark.parametrize(
     ("x_dtype", "residual_dtype"), [(a, b) for a in DTYPES for b in DTYPES], ids=str
 )
-@pytest.mark.parametrize("shape", [(300, 64), (700, 1001), (9, 20000), (3, 300_001)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(300, 64), (99, 75), (700, 1001), (9, 20000), (3, 300_001)], ids=str
+)
 def test_residual(device, cls, x_dtype, residual_dtype, shape):
     x, residual = random(shape, device, x_dtype), random(shape, device, residual_dtype)
     y, total = check(random_norm(cls, shape[1], device, x_dtype), x, residual)
@@ -176,11 +196,12 @@ def test_residual(device, cls, x_dtype, residual_dtype, shape):
 @each_norm
 @pytest.mark.parametrize("used", [0, 1])
 @pytest.mark.parametrize("tracked", ["x", "residual", "weight"])
-def test_only_the_gradients_that_are_needed(device, cls, used, tracked):
-    module = random_norm(cls, 40, device).requires_grad_(False)
+@pytest.mark.parametrize("width", [40, 41])
+def test_only_the_gradients_that_are_needed(device, cls, used, tracked, width):
+    module = random_norm(cls, width, device).requires_grad_(False)
     tensors = {
-        "x": random((6, 40), device, torch.bfloat16),
-        "residual": random((6, 40), device),
+        "x": random((6, width), device, torch.bfloat16),
+        "residual": random((6, width), device),
         "weight": module.weight,
     }
     tensors[tracked].requires_grad_()
@@ -272,14 +293,14 @@ def test_empty_input(device, cls, shape):
     assert not any(p.grad.any() for p in module.parameters())
 
 
-@pytest.mark.parametrize("width", [1000, 40000])
+@pytest.mark.parametrize("width", [101, 1000, 40000])
 def test_rows_far_from_zero(device, width):
     module, x = random_norm(FusedLayerNorm, width, device), random((8, width), device) + 10000
     expected = formula(module, exact(x), {k: exact(p) for k, p in module.named_parameters()})
     torch.testing.assert_close(exact(module(x)), expected, rtol=0, atol=1e-2)
 
 
-@pytest.mark.parametrize("width", [768, 1001, 40000])
+@pytest.mark.parametrize("width", [101, 768, 1001, 40000])
 @pytest.mark.parametrize("value", [3.3, 10000.1])
 def test_constant_rows_give_the_bias(device, width, value):
     module = random_norm(FusedLayerNorm, width, device, eps=1e-12)
@@ -325,7 +346,7 @@ def test_the_bias_gradient_is_summed_in_fp32(device):
 
 
 @each_norm
-@pytest.mark.parametrize("shape", [(3000, 1001), (100, 20000)], ids=str)
+@pytest.mark.parametrize("shape", [(30000, 50), (3000, 1001), (100, 20000)], ids=str)
 def test_reruns_are_bitwise_equal(device, cls, shape):
     module, x = random_norm(cls, shape[1], device), random(shape, device).requires_grad_()
     runs = [
@@ -339,7 +360,13 @@ def test_reruns_are_bitwise_equal(device, cls, shape):
 @pytest.mark.huge
 @pytest.mark.parametrize(
     ("shape", "input_count"),
-    [((1048577, 4096), 1), ((2145400, 1001), 2), ((65537, 32776), 1), ((7160, 300_001), 1)],
+    [
+        ((21262300, 101), 1),
+        ((1048577, 4096), 1),
+        ((2145400, 1001), 2),
+        ((65537, 32776), 1),
+        ((7160, 300_001), 1),
+    ],
     ids=str,
 )
 def test_more_than_two_to_the_31_elements(cls, shape, input_count):

@@ -18,6 +18,7 @@ void bind_norm_layouts(py::module_& module) {
       .def_readonly("slices", &Layout::slices)
       .def_readonly("clustered", &Layout::clustered)
       .def_readonly("row_blocks", &Layout::row_blocks)
+      .def_readonly("row_spacing", &Layout::row_spacing)
       .def_readonly("shared_bytes", &Layout::shared_bytes);
   module.def("norm_layouts", [](int64_t rows, int64_t width, int bytes, bool residual,
                                 int multiprocessors, int shared_bytes, bool has_clusters) {
@@ -27,6 +28,12 @@ void bind_norm_layouts(py::module_& module) {
     return std::pair(forward_layout(work, residual, gpu),
                      backward_layout(work, bytes == 8 ? 2 : 3, staged_bytes, gpu));
   });
+  module.def("tiled_norm_layout",
+             [](int64_t rows, int64_t width, int bytes, bool backward, int staged_bytes,
+                int multiprocessors, int shared_bytes, bool has_clusters) {
+               return norm::tiled_layout({rows, width, bytes}, backward, staged_bytes,
+                                         {multiprocessors, shared_bytes, has_clusters});
+             });
 }
 
 }  // namespace

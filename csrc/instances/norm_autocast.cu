@@ -2,7 +2,7 @@
 
 namespace apex::norm {
 
-template void run_backward<float, BFloat16>(const Cuda&, const Backward&);
-template void run_backward<float, Half>(const Cuda&, const Backward&);
+template void run_backward<float, BFloat16>(const Cuda&, const Gpu&, const Backward&);
+template void run_backward<float, Half>(const Cuda&, const Gpu&, const Backward&);
 
 }  // namespace apex::norm

@@ -3,7 +3,7 @@
 
 namespace apex::norm {
 
-template void run_forward<Half>(const Cuda&, const Forward&);
-template void run_backward<Half, Half>(const Cuda&, const Backward&);
+template void run_forward<Half>(const Cuda&, const Gpu&, const Forward&);
+template void run_backward<Half, Half>(const Cuda&, const Gpu&, const Backward&);
 
 }  // namespace apex::norm

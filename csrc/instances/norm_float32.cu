@@ -3,7 +3,7 @@
 
 namespace apex::norm {
 
-template void run_forward<float>(const Cuda&, const Forward&);
-template void run_backward<float, float>(const Cuda&, const Backward&);
+template void run_forward<float>(const Cuda&, const Gpu&, const Forward&);
+template void run_backward<float, float>(const Cuda&, const Gpu&, const Backward&);
 
 }  // namespace apex::norm

@@ -3,7 +3,7 @@
 
 namespace apex::norm {
 
-template void run_forward<double>(const Cuda&, const Forward&);
-template void run_backward<double, double>(const Cuda&, const Backward&);
+template void run_forward<double>(const Cuda&, const Gpu&, const Forward&);
+template void run_backward<double, double>(const Cuda&, const Gpu&, const Backward&);
 
 }  // namespace apex::norm

@@ -46,7 +46,7 @@ constexpr int most_shares(Form form, int element_bytes) {
   return form == Form::kFromOutput || element_bytes == 8 ? 2 : 3;
 }
 
-constexpr int register_limit(int shares) { return 65536 / backward_threads(shares) / 8 * 8; }
+constexpr int register_limit(int shares) { return kRegisters / backward_threads(shares) / 8 * 8; }
 
 template <class X, class Y, Form kForm, int kShares, bool kSliced>
 __global__ void __maxnreg__(register_limit(kShares))
@@ -76,9 +76,8 @@ __global__ void __maxnreg__(register_limit(kShares))
     dsum.refill(row >= 0, row_step);
     commit_copies();
   };
-  const auto statistics = [&](int64_t row) -> Pair<T> {
-    return {row >= 0 && problem.mean != nullptr ? static_cast<const T*>(problem.mean)[row] : 0,
-            row >= 0 ? static_cast<const T*>(problem.rstd)[row] : 0};
+  const auto statistics = [&](int64_t row) {
+    return row >= 0 ? statistics_of<T>(problem, row) : Pair<T>{};
   };
 
   saved.prefetch();
@@ -89,7 +88,7 @@ __global__ void __maxnreg__(register_limit(kShares))
   Pair<T> next_statistics = statistics(row);
   // Loads return in order, so the small ones that every row needs go first.
   Values scale;
-  read_vector(fragment, problem.weight, T(problem.zero_centered || !problem.weight), scale, [&] {
+  read_vector(fragment, problem.weight, T{problem.scale_offset()}, scale, [&] {
     refill_inputs(row);
     refill_inputs(row - row_step);
     if (has_dsum) refill_dsum(row);
@@ -127,16 +126,7 @@ __global__ void __maxnreg__(register_limit(kShares))
     next_statistics = statistics(row);
     refill_inputs(row - row_step);
 
-    // dy is zero outside the row, so nothing there reaches a sum.
-    Pair<T> chains[2] = {};
-#pragma unroll
-    for (int i = 0; i < F::kSize; ++i) {
-      dweight[i] += h[i] * normalized[i];
-      dbias[i] += h[i];
-      h[i] *= scale[i];
-      chains[i % 2] = chains[i % 2] + Pair<T>{h[i], h[i] * normalized[i]};
-    }
-    Pair<T> sums = team.sum(chains[0] + chains[1]);
+    Pair<T> sums = team.sum(take_gradient(normalized, scale, h, dweight, dbias));
     const bool complete = !kSliced || team.share(row + row_step, sums);
     if (kSliced && complete)
       sums = team.sum_slices(row + row_step, [](int, Pair<T> other) { return other; });
@@ -176,7 +166,7 @@ Kernel<Backward> choose_kernel(const Layout& layout) {
 }
 
 template <class X, class Y>
-void run_backward(const Cuda& cuda, const Backward& problem) {
+void run_backward(const Cuda& cuda, const Gpu& gpu, const Backward& problem) {
   using T = decltype(widen(X{}));
   const Workload work{problem.rows, problem.width, sizeof(X)};
   const Form form = problem.from_output                          ? Form::kFromOutput
@@ -184,7 +174,6 @@ void run_backward(const Cuda& cuda, const Backward& problem) {
                                                                  : Form::kRegular;
   const int staged_bytes = kStages * (size_of(problem.saved.dtype) + size_of(problem.dy.dtype)) +
                            size_of(problem.dsum.dtype);
-  const Gpu gpu = current_gpu();
   const Layout chosen = backward_layout(work, most_shares(form, sizeof(X)), staged_bytes, gpu);
   Launcher launcher(cuda, gpu,
                     form == Form::kRegular  ? choose_kernel<X, Y, Form::kRegular>(chosen)

@@ -1,9 +1,9 @@
 // The norms on the CPU. A row is read from memory once; its later passes run from the cache.
-#include <vector>
+#include <memory>
 
 #include "core/reduce.h"
 #include "core/simd.h"
-#include "norm/norm.h"
+#include "norm/row_sums.h"
 
 namespace apex::norm {
 namespace {
@@ -12,15 +12,16 @@ constexpr int64_t kMinElementsPerThread = 32768;
 // Weight gradients are summed in blocks of rows whose number does not depend on the thread count.
 constexpr int64_t kMaxRowBlocks = 64;
 constexpr int64_t kMinRowsPerBlock = 8;
+constexpr int kSumLanes = simd::kFoldLanes / 2;  // for each of two sums
 
 // Row-sized arrays of T, one of which stands in for each operand that is stored as something else.
 template <class T>
 class RowBuffers {
  public:
   RowBuffers(Isa isa, int64_t width, int count)
-      : isa_(isa), width_(width), memory_(width * count) {}
+      : isa_(isa), width_(width), memory_(std::make_unique_for_overwrite<T[]>(width * count)) {}
 
-  T* operator[](int slot) const { return memory_.data() + slot * width_; }
+  T* operator[](int slot) const { return memory_.get() + slot * width_; }
 
   [[nodiscard]] simd::Window<T> window(int slot, const Matrix& matrix, int64_t row) const {
     return {isa_, matrix.data, matrix.dtype, row * matrix.stride, width_, (*this)[slot]};
@@ -29,7 +30,7 @@ class RowBuffers {
  private:
   Isa isa_;
   int64_t width_;
-  mutable std::vector<T> memory_;
+  std::unique_ptr<T[]> memory_;
 };
 
 template <class T>
@@ -37,7 +38,7 @@ struct Affine {
   Affine(Isa isa, const Problem& problem) : buffers(isa, problem.width, 2) {
     simd::run(isa, [&] {
       const T* weight = buffers.window(0, {problem.weight}, 0).load();
-      const T offset = problem.zero_centered || !problem.weight ? 1 : 0;
+      const T offset = problem.scale_offset();
       simd::for_each(problem.width,
                      [&, out = buffers[0]](int64_t i) { out[i] = weight[i] + offset; });
       scale = buffers[0];
@@ -58,7 +59,7 @@ class Upcoming {
         start_(static_cast<const char*>(matrix.data) + row * matrix.stride * bytes_) {}
 
   void fetch(int64_t first) const {
-    for (int offset = 0; offset < simd::kFoldLanes * bytes_; offset += simd::kCacheLineBytes) {
+    for (int offset = 0; offset < kSumLanes * bytes_; offset += simd::kCacheLineBytes) {
       __builtin_prefetch(start_ + first * bytes_ + offset);
     }
   }
@@ -68,16 +69,30 @@ class Upcoming {
   const char* start_;
 };
 
+// The sum of the pairs term(0) ... term(width - 1), in an order that depends on `width` alone.
 template <class T, class Term>
-T mean_of(int64_t width, Term term, std::same_as<Upcoming> auto... upcoming) {
-  constexpr int64_t kRun = 8192;  // bounds the rounding error of very wide rows
-  double total = 0;
-  for (int64_t first = 0; first < width; first += kRun) {
-    total += simd::fold<T>(
-        std::min(kRun, width - first), Sum{}, [=](int64_t i) { return term(first + i); }, -T{0},
-        [=]([[maybe_unused]] int64_t i) { (upcoming.fetch(first + i), ...); });
+Pair<T> sum_pairs(int64_t width, Term term, std::same_as<Upcoming> auto... upcoming) {
+  constexpr int64_t kRun = 128 * kSumLanes;  // bounds the rounding error of very wide rows
+  Pair<double> total{};
+  for (int64_t first = 0; first < width;) {
+    const int64_t end = std::min(first + kRun, width);
+    T firsts[kSumLanes];
+    T seconds[kSumLanes];
+    simd::for_each(kSumLanes, [&](int64_t i) { firsts[i] = seconds[i] = -T{0}; });
+    const auto accumulate = [&](int64_t i) {
+      const Pair<T> terms = term(first + i);
+      firsts[i] += terms.first;
+      seconds[i] += terms.second;
+    };
+    for (; first + kSumLanes <= end; first += kSumLanes) {
+      (upcoming.fetch(first), ...);
+      simd::for_each(kSumLanes, accumulate);
+    }
+    simd::for_each(end - first, accumulate);
+    first = end;
+    total = total + Pair<double>{simd::fold_lanes(firsts, Sum{}), simd::fold_lanes(seconds, Sum{})};
   }
-  return static_cast<T>(total / static_cast<double>(width));
+  return {static_cast<T>(total.first), static_cast<T>(total.second)};
 }
 
 template <class T>
@@ -93,23 +108,17 @@ void forward_row(const Forward& problem, const Affine<T>& affine, const RowBuffe
     x = sum.load();
   }
 
-  const auto offset_from = [=](T pivot) {
-    return mean_of<T>(width, [=](int64_t i) { return x[i] - pivot; }, Upcoming(problem.y, row));
-  };
-  const auto spread_about = [=](T pivot) {
-    return mean_of<T>(
-        width, [=](int64_t i) { return (x[i] - pivot) * (x[i] - pivot); },
-        Upcoming(problem.x, row + 1));
-  };
-  T mean = problem.centered ? offset_from(0) : 0;
-  T variance = spread_about(mean);
-  if (mean * mean > variance) {  // the mean's rounding error would show beside so small a spread
-    mean += offset_from(mean);
-    variance = spread_about(mean);
-  }
-  const T rstd = inverse_deviation(variance, static_cast<T>(problem.eps));
-  static_cast<T*>(problem.rstd)[row] = rstd;
-  if (problem.centered) static_cast<T*>(problem.mean)[row] = mean;
+  const T per_column = 1 / static_cast<T>(width);
+  const Pair<T> moments = find_moments(problem.centered, per_column, [&](auto has_pivot, T pivot) {
+    const auto powers = [=](int64_t i) {
+      const T value = has_pivot ? x[i] - pivot : x[i];
+      return Pair<T>{value, value * value};
+    };
+    return sum_pairs<T>(width, powers, Upcoming(problem.y, row), Upcoming(problem.x, row + 1));
+  });
+  const T mean = moments.first;
+  const T rstd = inverse_deviation(moments.second * per_column, static_cast<T>(problem.eps));
+  problem.record(row, mean, rstd);
 
   const auto y = buffers.window(0, problem.y, row);
   simd::for_each(width, [=, out = y.values(), scale = affine.scale, bias = affine.bias](int64_t i) {
@@ -126,31 +135,34 @@ void backward_row(const Backward& problem, const Affine<T>& affine, const RowBuf
   const T* scale = affine.scale;
   const T* saved = buffers.window(0, problem.saved, row).load();
   const T* dy = buffers.window(1, problem.dy, row).load();
-  const T rstd = static_cast<const T*>(problem.rstd)[row];
+  const auto dx = buffers.window(0, problem.dx, row);
+  T* out = dx.values();
+  const Pair<T> statistics = statistics_of<T>(problem, row);
+  const T mean = statistics.first;
+  const T rstd = statistics.second;
 
-  T* normalized = buffers[0];
+  const auto backward = [&](auto normalize) {
+    const Pair<T> row_sums = sum_pairs<T>(
+        width,
+        [=](int64_t i) {
+          T h = dy[i];
+          return take_gradient(normalize(i), scale[i], h, sums[i], sums[width + i]);
+        },
+        Upcoming(problem.dx, row), Upcoming(problem.saved, row + 1), Upcoming(problem.dy, row + 1));
+    const T per_column = 1 / static_cast<T>(width);
+    const InputGradient<T> gradient(problem.centered, rstd, row_sums.first * per_column,
+                                    row_sums.second * per_column);
+    simd::for_each(width, [=](int64_t i) { out[i] = gradient(dy[i] * scale[i], normalize(i)); });
+  };
   if (problem.from_output) {
+    T* normalized = buffers[0];
     simd::for_each(width, [=, bias = affine.bias, unscale = Unscale<T>(problem)](int64_t i) {
       normalized[i] = unscale(saved[i] - bias[i], scale[i]);
     });
+    backward([=](int64_t i) { return normalized[i]; });
   } else {
-    const T mean = problem.centered ? static_cast<const T*>(problem.mean)[row] : 0;
-    simd::for_each(width, [=](int64_t i) { normalized[i] = (saved[i] - mean) * rstd; });
+    backward([=](int64_t i) { return (saved[i] - mean) * rstd; });
   }
-  if (problem.dweight) simd::for_each(width, [=](int64_t i) { sums[i] += dy[i] * normalized[i]; });
-  if (problem.dbias) simd::for_each(width, [=](int64_t i) { sums[width + i] += dy[i]; });
-  if (!problem.dx && !problem.dx_narrow) return;
-
-  const auto h = [=](int64_t i) { return dy[i] * scale[i]; };
-  const InputGradient<T> gradient(
-      problem.centered, rstd,
-      problem.centered ? mean_of<T>(width, h, Upcoming(problem.dx, row)) : 0,
-      mean_of<T>(
-          width, [=](int64_t i) { return h(i) * normalized[i]; }, Upcoming(problem.saved, row + 1),
-          Upcoming(problem.dy, row + 1)));
-  const auto dx = buffers.window(0, problem.dx, row);
-  T* out = dx.values();
-  simd::for_each(width, [=](int64_t i) { out[i] = gradient(h(i), normalized[i]); });
   if (problem.dsum) {
     const T* dsum = buffers.window(1, problem.dsum, row).load();
     simd::for_each(width, [=](int64_t i) { out[i] += dsum[i]; });

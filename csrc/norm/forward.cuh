@@ -8,16 +8,6 @@
 
 namespace apex::norm {
 
-// Beside 16-bit X every matrix is X. Beside fp32, any may be narrower.
-template <class X, class Body>
-__device__ __forceinline__ void dispatch_matrix(const Matrix& matrix, Body body) {
-  if constexpr (std::same_as<X, float>) {
-    dispatch_operand<X>(matrix.dtype, body);
-  } else {
-    body(Type<X>{});
-  }
-}
-
 // A thread's part of a row, stored as X.
 template <class X, class F>
 struct Row {
@@ -107,28 +97,6 @@ __device__ Pair<T> power_sums(const F& fragment, Team<T>& team, const Row<X, F>&
   return team.sum(sums);
 }
 
-// The mean of the team's slice, and the sum of squares about it. One pass gives both, unless the
-// mean is so large that subtracting it would cost more than two bits; then a second one centres.
-template <class X, class F, class T>
-__device__ Pair<T> slice_moments(const F& fragment, Team<T>& team, const Row<X, F>& x,
-                                 bool centered, T per_element) {
-  const auto moments_about = [&](T pivot, const Pair<T>& sums) {
-    const T offset = sums.first * per_element;
-    return Pair<T>{pivot + offset, sums.second - offset * sums.first};
-  };
-  const Pair<T> raw = power_sums<false>(fragment, team, x, T{0});
-  if (!centered) return {0, raw.second};
-  Pair<T> moments = moments_about(0, raw);
-  const bool accurate = is_finite(raw.second) && raw.second <= 4 * moments.second;
-  // Teams of several warps have their block to themselves, so its barriers stay in step.
-  if (!__all_sync(~0U, accurate)) [[unlikely]] {
-    const Pair<T> sums = power_sums<true>(fragment, team, x, moments.first);
-    if (!accurate) moments = moments_about(moments.first, sums);
-    moments.second = max_or_nan<T>(moments.second, 0);
-  }
-  return moments;
-}
-
 template <class F, class T>
 __device__ Pair<T> merge_slices(const F& fragment, Team<T>& team, T per_column) {
   const int64_t row = fragment.first_row;
@@ -146,7 +114,7 @@ __device__ Pair<T> merge_slices(const F& fragment, Team<T>& team, T per_column) 
 template <class W, bool kHasBias, class X, class F, class T>
 __device__ void write_output(const F& fragment, const Forward& problem, const Row<X, F>& x, T mean,
                              T rstd) {
-  const T one = problem.zero_centered || !problem.weight ? 1 : 0;
+  const T one = problem.scale_offset();
   fragment.for_each_held([&](int p) {
     typename F::Lanes y, weight = {}, bias;
     if (kHasBias || problem.weight)
@@ -213,19 +181,17 @@ __global__ void __maxnreg__(register_limit(kPacks*(kResidual ? 2 : 1), kRagged |
 
   const T per_column = arguments.template per_column<T>();
   const bool sliced = layout.slices > 1;
-  Pair<T> moments =
-      slice_moments(fragment, team, x, problem.centered,
-                    sliced ? T{1} / max(fragment.slice_size(fragment.slice), 1) : per_column);
+  Pair<T> moments = find_moments(
+      problem.centered, sliced ? T{1} / max(fragment.slice_size(fragment.slice), 1) : per_column,
+      [&](auto has_pivot, T pivot) { return power_sums<has_pivot>(fragment, team, x, pivot); });
   if (sliced) {
     if (!team.share(row, moments)) return;
     moments = merge_slices(fragment, team, per_column);
   }
   const T mean = moments.first;
   const T rstd = inverse_deviation(moments.second * per_column, static_cast<T>(problem.eps));
-  if (threadIdx.x == 0 && fragment.slice == 0 && row < problem.rows) {
-    static_cast<T*>(problem.rstd)[row] = rstd;
-    if (problem.centered) static_cast<T*>(problem.mean)[row] = mean;
-  }
+  if (threadIdx.x == 0 && fragment.slice == 0 && row < problem.rows)
+    problem.record(row, mean, rstd);
 
   dispatch_operand<T>(problem.weight ? problem.weight.dtype : kDTypeOf<X>, [&]<class W>(Type<W>) {
     problem.bias ? write_output<W, true>(fragment, problem, x, mean, rstd)
@@ -246,8 +212,7 @@ Kernel<Forward> choose_kernel(const Forward& problem) {
 }
 
 template <class X>
-void run_forward(const Cuda& cuda, const Forward& problem) {
-  const Gpu gpu = current_gpu();
+void run_forward(const Cuda& cuda, const Gpu& gpu, const Forward& problem) {
   const Layout layout = forward_layout({problem.rows, problem.width, sizeof(X)},
                                        static_cast<bool>(problem.residual), gpu);
   const auto kernel = layout.packs == 2   ? choose_kernel<X, 2>(problem)

@@ -23,6 +23,16 @@ __device__ __forceinline__ void dispatch_operand(DType dtype, Body body) {
   }
 }
 
+// Beside 16-bit X every matrix is X. Beside fp32, any may be narrower.
+template <class X, class Body>
+__device__ __forceinline__ void dispatch_matrix(const Matrix& matrix, Body body) {
+  if constexpr (std::same_as<X, float>) {
+    dispatch_operand<X>(matrix.dtype, body);
+  } else {
+    body(Type<X>{});
+  }
+}
+
 enum class Order { kAscending, kDescending };
 
 // A thread holds kPacks packs of 16 bytes of X, a team's width apart.

@@ -28,15 +28,6 @@ struct Arguments {
 template <class P>
 using Kernel = void (*)(Arguments<P>);
 
-inline Gpu current_gpu() {
-  int device = 0;
-  Gpu gpu{.has_clusters = runs_hopper_code()};
-  check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&gpu.multiprocessors, cudaDevAttrMultiProcessorCount, device));
-  check(cudaDeviceGetAttribute(&gpu.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
-  return gpu;
-}
-
 template <class P>
 class Launcher {
  public:

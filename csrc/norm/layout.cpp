@@ -12,6 +12,7 @@ namespace apex::norm {
 namespace {
 
 constexpr int kWarp = 32;
+constexpr int kDriverSharedBytes = 1024;
 
 int lanes(const Workload& work) { return 16 / work.element_bytes; }
 
@@ -94,6 +95,26 @@ Candidate backward_candidate(const Workload& work, int shares, int staged_bytes,
   return {layout, room * layout.teams_per_block};
 }
 
+// Rows of whole packs gain only if they are very short, and every other one starts inside a sector.
+bool gains_by_tiles(const Workload& work) {
+  const int64_t row_bytes = work.width * work.element_bytes;
+  return work.width >= kMinTiledWidth &&
+         (shift_period(work) > 1 || (row_bytes % 32 != 0 && row_bytes < 192));
+}
+
+// The most of a warp's teams whose accesses to a tile meet in one bank of shared memory.
+int bank_conflicts(const TileShape& shape, int spacing, const Workload& work) {
+  constexpr int kBanks = 32;
+  std::array<int, kBanks> teams{};
+  const auto word = [&](int64_t element) { return element * work.element_bytes / 4; };
+  for (int team = 0; team * shape.team_threads < kWarp; ++team) {
+    const int64_t first = shape.row_of(team, spacing) * work.width;
+    for (int64_t i = word(first); i <= word(first + shape.team_threads - 1); ++i)
+      ++teams[i % kBanks];
+  }
+  return std::ranges::max(teams);
+}
+
 }  // namespace
 
 Layout forward_layout(const Workload& work, bool has_residual, const Gpu& gpu) {
@@ -114,6 +135,41 @@ Layout forward_layout(const Workload& work, bool has_residual, const Gpu& gpu) {
   // 97% against 93% at 32768 under autocast, but narrow rows lose by it.
   const int64_t row_bytes = work.width * work.element_bytes;
   if (row_bytes >= 8192) layout.lead_rows = static_cast<int>(kLeadBytes / row_bytes);
+  return layout;
+}
+
+std::optional<Layout> tiled_layout(const Workload& work, bool backward, int staged_bytes,
+                                   const Gpu& gpu) {
+  const auto* const shape = std::ranges::find_if(kTileShapes, [&](const TileShape& candidate) {
+    return candidate.serves(work.element_bytes) && candidate.capacity() >= work.width;
+  });
+  if (shape == kTileShapes.end() || !gains_by_tiles(work)) return std::nullopt;
+  Layout layout{};
+  layout.slices = 1;
+  layout.team_threads = shape->team_threads;
+  layout.packs = shape->columns;
+  layout.teams_per_block = shape->rows();
+  layout.row_spacing = std::ranges::min(
+      {1, 2, 4}, {}, [&](int spacing) { return bank_conflicts(*shape, spacing, work); });
+  layout.lead_rows = backward ? 0 : shape->rows();
+
+  const auto room_for = [&](int element_bytes) {
+    return tile_bytes(shape->rows(), element_bytes * static_cast<int>(work.width));
+  };
+  // At the end, backward keeps two sums for each element there.
+  layout.shared_bytes = std::max(room_for(2) * staged_bytes / 2, backward ? 2 * room_for(4) : 0);
+  if (layout.shared_bytes > gpu.shared_bytes - kStaticSharedBytes) return std::nullopt;
+
+  const int registers = tile_registers(backward, work.element_bytes, shape->columns) *
+                        shape->team_threads * shape->rows();
+  const int64_t resident = int64_t{gpu.multiprocessors} *
+                           std::min(kRegisters / registers,
+                                    gpu.shared_bytes / (layout.shared_bytes + kDriverSharedBytes));
+  // Forward has no sums to write, so it can have many blocks, which end more evenly.
+  constexpr int kTilesPerBlock = 8;
+  const int64_t tiles = ceil_div(work.rows, shape->rows());
+  layout.row_blocks = static_cast<int>(
+      std::min(tiles, backward ? resident : std::max(resident, tiles / kTilesPerBlock)));
   return layout;
 }
 

@@ -5,12 +5,17 @@
 // row, so that a thread meets the same columns each time and can sum their gradients in registers.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <optional>
+
+#include "core/portable.h"
 
 namespace apex::norm {
 
 inline constexpr int kMaxBlockThreads = 512;
 inline constexpr int kMaxClusterSize = 16;
+inline constexpr int kRegisters = 65536;         // of a multiprocessor
 inline constexpr int kStages = 2;                // rows that a backward team has in flight
 inline constexpr int kStaticSharedBytes = 2048;  // for the teams' sums and the driver
 
@@ -18,6 +23,41 @@ inline constexpr int kStaticSharedBytes = 2048;  // for the teams' sums and the 
 // registers each, so the more it holds, the fewer threads a multiprocessor has room for.
 constexpr int packs_per_share(int element_bytes) { return element_bytes == 2 ? 1 : 2; }
 constexpr int backward_threads(int shares) { return shares == 2 ? 512 : 384; }
+
+// A team that takes a row of a tile, and the most columns that each of its threads has.
+struct TileShape {
+  int team_threads;
+  int columns;
+
+  [[nodiscard]] constexpr int capacity() const { return team_threads * columns; }
+
+  // fp32 has the time to spare for idle columns.
+  [[nodiscard]] constexpr bool serves(int element_bytes) const {
+    return element_bytes == 2 || (element_bytes == 4 && columns == 16);
+  }
+
+  // Eight rows or more, so that a tile is whole packs.
+  [[nodiscard]] constexpr int rows() const { return team_threads < 16 ? 128 / team_threads : 8; }
+
+  // Neighbouring teams take rows `spacing` apart.
+  [[nodiscard]] constexpr int row_of(int team, int spacing) const {
+    return team * spacing % rows() + team * spacing / rows();
+  }
+};
+
+inline constexpr int kMinTiledWidth = 9;
+inline constexpr auto kTileShapes = std::to_array<TileShape>(
+    {{1, 16}, {2, 16}, {4, 12}, {4, 16}, {8, 12}, {8, 16}, {16, 12}, {16, 16}, {32, 12}, {32, 16}});
+
+constexpr int tile_registers(bool backward, int element_bytes, int columns) {
+  if (element_bytes == 4) return backward ? 168 : 128;
+  return backward ? (columns == 12 ? 96 : 128) : (columns == 12 ? 64 : 80);
+}
+
+// Copies into shared memory that is off the cache lines' grid fetch their sectors twice.
+APEX_HD constexpr int tile_bytes(int rows, int row_bytes) {
+  return (rows * row_bytes + 127) & -128;
+}
 
 struct Workload {
   int64_t rows;
@@ -39,13 +79,18 @@ struct Layout {
   bool clustered;  // the slices meet in a cluster; otherwise in memory, between two launches
   int row_blocks;
   int shared_bytes;
-  int lead_rows;  // how far ahead of its own row a forward team prefetches, if at all
+  int lead_rows;    // how far ahead of its own row a forward team prefetches, if at all
+  int row_spacing;  // in a tile
 };
 
 Layout forward_layout(const Workload& work, bool has_residual, const Gpu& gpu);
 
 // `staged_bytes` is the shared memory that an element needs, over all inputs and stages.
 Layout backward_layout(const Workload& work, int most_shares, int staged_bytes, const Gpu& gpu);
+
+// Nothing unless the rows are short, and better off in tiles. There a pack is one element.
+std::optional<Layout> tiled_layout(const Workload& work, bool backward, int staged_bytes,
+                                   const Gpu& gpu);
 
 // The most row blocks up to `limit` with which all of a team's rows start alike within a pack.
 int resident_row_blocks(const Workload& work, int teams_per_block, int64_t limit);

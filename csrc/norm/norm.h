@@ -35,6 +35,9 @@ struct Problem {
   Vector bias;  // only beside a weight of its own dtype that is not zero-centred
   void* rstd;
   void* mean;  // null for RMSNorm, and for a backward pass that works from the output
+
+  // The scale is the weight, or else zero, plus this.
+  [[nodiscard]] APEX_HD float scale_offset() const { return zero_centered || !weight ? 1 : 0; }
 };
 
 struct Forward : Problem {
@@ -42,6 +45,12 @@ struct Forward : Problem {
   Matrix residual;
   Matrix sum;  // x + residual, which as stored is what gets normalised
   Matrix y;
+
+  template <class T>
+  APEX_HD void record(int64_t row, T row_mean, T row_rstd) const {
+    static_cast<T*>(rstd)[row] = row_rstd;
+    if (centered) static_cast<T*>(mean)[row] = row_mean;
+  }
 };
 
 // The pairs of input and output dtype that have a backward kernel. Widen any other to fp32.

@@ -5,18 +5,9 @@
 
 #include "core/launch.cuh"
 #include "norm/layout.h"
+#include "norm/row_sums.h"
 
 namespace apex::norm {
-
-template <class T>
-struct alignas(2 * sizeof(T)) Pair {
-  T first;
-  T second;
-
-  __device__ Pair operator+(const Pair& other) const {
-    return {first + other.first, second + other.second};
-  }
-};
 
 template <class T>
 __device__ __forceinline__ T shuffle_xor(T value, int lanes) {
@@ -28,19 +19,22 @@ __device__ __forceinline__ Pair<T> shuffle_xor(Pair<T> value, int lanes) {
   return {shuffle_xor(value.first, lanes), shuffle_xor(value.second, lanes)};
 }
 
-// Sums over aligned runs of bit_ceil(lanes) lanes. Unlike CUB's reductions, this takes its width at
-// run time and leaves the same bits in every lane.
+// Sums over aligned runs of kLanes lanes. Unlike CUB's reductions, it leaves the same bits in each.
+template <int kLanes, class Value>
+__device__ __forceinline__ Value sum_lanes(Value value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    value = value + shuffle_xor(value, distance);
+  return value;
+}
+
+// The same for runs of bit_ceil(lanes).
 template <class Value>
 __device__ __forceinline__ Value sum_lanes(Value value, int lanes) {
-  if (lanes >= kWarpSize) {
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2)
-      value = value + shuffle_xor(value, distance);
-  } else {
+  if (lanes >= kWarpSize) return sum_lanes<kWarpSize>(value);
 #pragma unroll 1
-    for (int distance = 1; distance < lanes; distance *= 2)
-      value = value + shuffle_xor(value, distance);
-  }
+  for (int distance = 1; distance < lanes; distance *= 2)
+    value = value + shuffle_xor(value, distance);
   return value;
 }
 
