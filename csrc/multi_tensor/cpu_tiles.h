@@ -222,7 +222,7 @@ class DirectTile {
 
   // Runs the body on the whole vectors, and returns how many elements that was.
   template <class Body, int... k>
-  int64_t by_vectors(Body body, std::integer_sequence<int, k...> /*operands*/) const {
+  [[nodiscard]] int64_t by_vectors(Body body, std::integer_sequence<int, k...> /*operands*/) const {
     const int64_t end = size_ - size_ % simd::kVectorLanes;
     [&, body](Stored<k>*... stored) {
       for (int64_t first = 0; first < end; first += simd::kVectorLanes) {
@@ -237,7 +237,7 @@ class DirectTile {
 
   // The same on pairs of bf16, whose conversions move no element out of its lane.
   template <class Body, int... k>
-  int64_t by_pairs(Body body, std::integer_sequence<int, k...> /*operands*/) const {
+  [[nodiscard]] int64_t by_pairs(Body body, std::integer_sequence<int, k...> /*operands*/) const {
     simd::for_each(size_ / 2, [body, ... stored = start<k>()](int64_t i) {
       float lows[Op::kOperands] = {};
       float highs[Op::kOperands] = {};

@@ -33,6 +33,8 @@ class RowBuffers {
   std::unique_ptr<T[]> memory_;
 };
 
+// The analyser takes it that an operand may be wider than T, and leave its buffer unwritten.
+// NOLINTBEGIN(clang-analyzer-core.UndefinedBinaryOperatorResult)
 template <class T>
 struct Affine {
   Affine(Isa isa, const Problem& problem) : buffers(isa, problem.width, 2) {
@@ -72,7 +74,7 @@ class Upcoming {
 // The sum of the pairs term(0) ... term(width - 1), in an order that depends on `width` alone.
 template <class T, class Term>
 Pair<T> sum_pairs(int64_t width, Term term, std::same_as<Upcoming> auto... upcoming) {
-  constexpr int64_t kRun = 128 * kSumLanes;  // bounds the rounding error of very wide rows
+  constexpr int64_t kRun = int64_t{128} * kSumLanes;  // bounds the rounding error of very wide rows
   Pair<double> total{};
   for (int64_t first = 0; first < width;) {
     const int64_t end = std::min(first + kRun, width);
@@ -126,6 +128,7 @@ void forward_row(const Forward& problem, const Affine<T>& affine, const RowBuffe
   });
   y.store();
 }
+// NOLINTEND(clang-analyzer-core.UndefinedBinaryOperatorResult)
 
 // Adds this row's share of the weight and bias gradients to sums[0 ... 2 * width).
 template <class T>
