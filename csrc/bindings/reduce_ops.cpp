@@ -63,7 +63,7 @@ Tensor argmax(const Tensor& x, std::optional<int64_t> dim, bool keepdim, bool le
   Tensor indices = allocate<kRun>(sizes, x, at::kLong);
   if constexpr (kRun) {
     if (indices.numel() == 0) return indices;
-    constexpr int64_t kShortestCpuRow = 8;  // below it there is nothing to vectorise
+    constexpr int64_t kShortestCpuRow = 16;  // below it there is nothing to vectorise
     if (x.is_cpu() && !whole && x.stride(axis) == 1 && x.size(axis) < kShortestCpuRow) {
       return (least ? at::argmin_out : at::argmax_out)(indices, x, dim, keepdim);
     }

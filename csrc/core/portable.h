@@ -53,7 +53,8 @@ APEX_HD T max_or_nan(T a, T b) {
     return a;
   }
 #endif
-  return a > b || a != a ? a : b;
+  const T greater = a > b ? a : b;  // on its own, this needs no branch
+  return a != a ? a : greater;
 }
 
 // Sets an overflow flag that other threads may be setting too.

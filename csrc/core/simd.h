@@ -75,7 +75,14 @@ T fold(int64_t count, Combine combine, Term term, T identity = -T{0}) {
   int64_t first = 0;
   const auto accumulate = [&](int64_t i) { lanes[i] = combine(lanes[i], term(first + i)); };
   for (; first + kLanes <= count; first += kLanes) for_each(kLanes, accumulate);
-  for_each(count - first, accumulate);
+  // In masked vectors: a compiler's scalar remainder would take most of a short row's time.
+  constexpr int kMaskedLanes = 16;
+  for (int64_t lane = 0; first + lane < count; lane += kMaskedLanes) {
+    const int rest = count - first - lane;
+#pragma omp simd
+    for (int i = 0; i < kMaskedLanes; ++i)
+      lanes[lane + i] = combine(lanes[lane + i], i < rest ? term(first + lane + i) : identity);
+  }
   return fold_lanes(lanes, combine);
 }
 

@@ -19,7 +19,7 @@ struct CacheRun {
 
   template <class Result, class Combine, class Term>
   [[nodiscard]] Result fold(Result identity, Combine combine, Term term) const {
-    constexpr int kFewestToVectorise = 24;
+    constexpr int kFewestToVectorise = 16;
     const auto at = [term, data = values](int64_t i) { return term(data[i], static_cast<int>(i)); };
     if (size >= kFewestToVectorise) return simd::fold(size, combine, at, identity);
     for (int i = 0; i < size; ++i) identity = combine(identity, at(i));
