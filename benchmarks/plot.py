@@ -60,7 +60,7 @@ def widths(report: dict) -> plt.Figure:
         axes.axhline(copy, color="black", linestyle=":", label="copy")
         axes.set(title=f"{kind} {passes}", ylim=(0, 1.1 * copy))
         axes.set_xscale("log", base=2)
-    grid[0, 0].legend()
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside right upper", frameon=False)
     figure.suptitle(f"bf16, 2^26 elements, {report['machine']}")
     figure.supxlabel("width")
     figure.supylabel("TB/s of the bytes that must move")
