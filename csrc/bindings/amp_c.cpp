@@ -16,16 +16,16 @@ using py::handle;
 using Norms = std::pair<Tensor, Tensor>;  // of all tensors, and of each
 constexpr int kNoList = TensorLists::kNoList;
 
-// Scales the list `from` into the list `to`.
-auto scaler(TensorLists& lists, int from, int to, const multi_tensor::Scale& op) {
-  return [op, rows = lists.rows(std::array{from, to}, 0b10)](const auto& backend) {
+// Scales the first list into the second.
+auto scaler(TensorLists& lists, const multi_tensor::Scale& op) {
+  return [op, rows = lists.rows(std::array{0, 1}, 0b10)](const auto& backend) {
     apply(backend, op, rows);
   };
 }
 
 void scale(handle, const Tensor& flag, handle tensor_lists, handle factor) {
   TensorLists lists(tensor_lists, flag, 2);
-  lists.write(scaler(lists, 0, 1, {{}, as_scalar(lists, factor, "scale"), lists.flag()}));
+  lists.write(scaler(lists, {{}, as_scalar(lists, factor, "scale"), lists.flag()}));
 }
 
 void axpby(handle, const Tensor& flag, handle tensor_lists, double a, double b, int checked) {
@@ -68,7 +68,7 @@ Norms unscale_l2norm(handle, const Tensor& flag, handle tensor_lists, handle inv
 Norms l2norm_scale(handle, const Tensor& flag, handle tensor_lists, handle factor,
                    bool per_tensor) {
   TensorLists lists(tensor_lists, flag, 2);
-  const auto scale_lists = scaler(lists, 0, 1, {{}, as_scalar(lists, factor, "scale")});
+  const auto scale_lists = scaler(lists, {{}, as_scalar(lists, factor, "scale")});
   Norms norms = measure_first_list(lists, 1.0, per_tensor);
   lists.write(scale_lists);
   return norms;
@@ -111,10 +111,10 @@ void adam_capturable(handle, const Tensor& flag, handle tensor_lists, handle lr,
                      double beta2, double eps, handle step, bool decoupled, bool bias_correction,
                      double weight_decay, handle inv_scale) {
   TensorLists lists(tensor_lists, flag, kMaster ? 5 : 4);
-  const auto batch =
-      make_batch<optim::Adam>(lists, {0, kMaster ? 4 : 1, kMaster ? 1 : kNoList, 2, 3, kNoList}, lr,
-                              as_scalar(lists, step, "step"),
-                              {beta1, beta2, eps, weight_decay, decoupled, bias_correction}, true);
+  const auto batch = make_batch<optim::Adam>(
+      lists, {0, kMaster ? 4 : 1, kMaster ? 1 : kNoList, 2, 3, kNoList}, lr,
+      as_scalar(lists, step, "step"), {beta1, beta2, eps, weight_decay, decoupled, bias_correction},
+      /*writes_grads=*/true);
   const optim::Gradients gradients{.unscale = as_scalar(lists, inv_scale, "inv_scale"),
                                    .skip = Scalar(lists.flag())};
   auto* const plans = lists.allocate<optim::PlanSlot<optim::Adam>>(lists.length());

@@ -11,6 +11,7 @@
 #include "multi_tensor/ops.h"
 #include "reduce/argmax.h"
 #include "reduce/dot.h"
+#include "reduce/rows_cpu.h"
 
 namespace apex::bindings {
 namespace {
@@ -63,8 +64,7 @@ Tensor argmax(const Tensor& x, std::optional<int64_t> dim, bool keepdim, bool le
   Tensor indices = allocate<kRun>(sizes, x, at::kLong);
   if constexpr (kRun) {
     if (indices.numel() == 0) return indices;
-    constexpr int64_t kShortestCpuRow = 16;  // below it there is nothing to vectorise
-    if (x.is_cpu() && !whole && x.stride(axis) == 1 && x.size(axis) < kShortestCpuRow) {
+    if (x.is_cpu() && !whole && x.stride(axis) == 1 && x.size(axis) < reduce::kShortestVectorRun) {
       return (least ? at::argmin_out : at::argmax_out)(indices, x, dim, keepdim);
     }
     Executor executor(x.device());
@@ -117,11 +117,12 @@ struct Dot : torch::autograd::Function<Dot> {
     const Tensor& upstream = incoming[0];
     const bool needs_dx = context->needs_input_grad(0);
     const bool needs_dy = context->needs_input_grad(1);
-    const variable_list results =
-        needs_plain_backward(upstream)
-            ? variable_list{saved[1].mul(upstream.unsqueeze(0)),
-                            saved[0].mul(upstream.unsqueeze(0))}
-            : DotBackwardOp::call(upstream, saved[0], saved[1], needs_dx, needs_dy);
+    if (needs_plain_backward(upstream)) {
+      return {needs_dx ? saved[1].mul(upstream.unsqueeze(0)) : Tensor(),
+              needs_dy ? saved[0].mul(upstream.unsqueeze(0)) : Tensor(),
+              {}};
+    }
+    const auto results = DotBackwardOp::call(upstream, saved[0], saved[1], needs_dx, needs_dy);
     return {needs_dx ? results.front() : Tensor(), needs_dy ? results.back() : Tensor(), {}};
   }
 };

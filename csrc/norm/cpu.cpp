@@ -143,6 +143,7 @@ void backward_row(const Backward& problem, const Affine<T>& affine, const RowBuf
   const Pair<T> statistics = statistics_of<T>(problem, row);
   const T mean = statistics.first;
   const T rstd = statistics.second;
+  const bool needs_dx = problem.dx || problem.dx_narrow;
 
   const auto backward = [&](auto normalize) {
     const Pair<T> row_sums = sum_pairs<T>(
@@ -152,6 +153,7 @@ void backward_row(const Backward& problem, const Affine<T>& affine, const RowBuf
           return take_gradient(normalize(i), scale[i], h, sums[i], sums[width + i]);
         },
         Upcoming(problem.dx, row), Upcoming(problem.saved, row + 1), Upcoming(problem.dy, row + 1));
+    if (!needs_dx) return;
     const T per_column = 1 / static_cast<T>(width);
     const InputGradient<T> gradient(problem.centered, rstd, row_sums.first * per_column,
                                     row_sums.second * per_column);
@@ -166,6 +168,7 @@ void backward_row(const Backward& problem, const Affine<T>& affine, const RowBuf
   } else {
     backward([=](int64_t i) { return (saved[i] - mean) * rstd; });
   }
+  if (!needs_dx) return;
   if (problem.dsum) {
     const T* dsum = buffers.window(1, problem.dsum, row).load();
     simd::for_each(width, [=](int64_t i) { out[i] += dsum[i]; });

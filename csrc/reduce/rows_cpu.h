@@ -8,6 +8,7 @@ namespace apex::reduce {
 
 inline constexpr int64_t kCpuRunLength = 2048;  // stays in the L1 cache between an op's folds
 inline constexpr int64_t kCpuSliceLength = 16 * kCpuRunLength;
+inline constexpr int kShortestVectorRun = 16;
 
 template <class T>
 struct CacheRun {
@@ -19,9 +20,8 @@ struct CacheRun {
 
   template <class Result, class Combine, class Term>
   [[nodiscard]] Result fold(Result identity, Combine combine, Term term) const {
-    constexpr int kFewestToVectorise = 16;
     const auto at = [term, data = values](int64_t i) { return term(data[i], static_cast<int>(i)); };
-    if (size >= kFewestToVectorise) return simd::fold(size, combine, at, identity);
+    if (size >= kShortestVectorRun) return simd::fold(size, combine, at, identity);
     for (int i = 0; i < size; ++i) identity = combine(identity, at(i));
     return identity;
   }
