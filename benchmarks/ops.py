@@ -183,7 +183,7 @@ def sweep(device: str) -> Iterator[Case]:
 
     for width, dtype in [
         *itertools.product((2, 7, 21, 47, 64, 100, 172, 397, 1000, 3129, 50257), [BF16]),
-        *itertools.product((10, 37, 1000, 32000), [FP32]),
+        *itertools.product((10, 16, 37, 1000, 32000), [FP32]),
     ]:
         yield argmax((count // width, width), 1, dtype, device, large(0.9))
         yield cross_entropy((count // width, width), dtype, device, large(0.9))

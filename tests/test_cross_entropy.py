@@ -96,6 +96,7 @@ def test_any_layout(device, dtype):
         check(view, target, reduction="none")
     check(logits.T.contiguous().T, target.int())
     check(Guarded()(logits[:, :21], 1), target.clamp(max=20))
+    check(logits[:, 1:22], target.clamp(max=20))
     check(Guarded()(logits[:, :32], 1), target.clamp(max=31))
     check(logits[::2], target[::2])
     check(logits[:1].expand(20, -1), target)
@@ -117,9 +118,10 @@ def test_large_logits(device, classes):
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_a_non_finite_logit_spoils_its_own_row_unless_that_is_ignored(device, value):
-    logits, target = batch(4, 999, device)
-    logits[:2, 500] = value
+@pytest.mark.parametrize("classes", [9, 999])
+def test_a_non_finite_logit_spoils_its_own_row_unless_that_is_ignored(device, value, classes):
+    logits, target = batch(4, classes, device)
+    logits[:2, classes // 2] = value
     losses = ops.cross_entropy(logits.requires_grad_(), target, reduction="none")
     losses.sum().backward()
     assert losses.isfinite().tolist() == [False, True, True, True]
