@@ -131,6 +131,15 @@ constexpr bool converts_halves(Isa isa) { return isa != Isa::kBaseline; }
   _mm_storeu_si128(reinterpret_cast<__m128i*>(stored),
                    _mm256_cvtps_ph(_mm256_loadu_ps(values), _MM_FROUND_TO_NEAREST_INT));
 }
+
+// A compiler would copy fp32 in two halves, and the whole vector's load would wait for both stores.
+[[gnu::target("avx2")]] inline void widen_vector(const float* stored, float* values) {
+  _mm256_storeu_ps(values, _mm256_loadu_ps(stored));
+}
+
+[[gnu::target("avx2")]] inline void narrow_vector(float* stored, const float* values) {
+  _mm256_storeu_ps(stored, _mm256_loadu_ps(values));
+}
 #endif
 
 // A run of elements of any dtype, seen as an array of T: the memory itself where it holds T,
