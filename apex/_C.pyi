@@ -51,7 +51,10 @@ def norm(
     output_type: dtype,
     /,
 ) -> list[Tensor]: ...
-def norm_backward(
+
+raw_norm = norm
+
+def raw_norm_backward(
     dy: Tensor,
     dsum: Tensor | None,
     saved: Tensor,
@@ -110,7 +113,10 @@ def smooth_l1(
 def cross_entropy(
     input: Tensor, target: Tensor, ignore_index: int, reduction: int, smoothing: float, /
 ) -> tuple[Tensor, Tensor]: ...
-def cross_entropy_backward(
+
+raw_cross_entropy = cross_entropy
+
+def raw_cross_entropy_backward(
     upstream: Tensor,
     input: Tensor,
     target: Tensor,

@@ -176,13 +176,14 @@ def test_nvidias_names(device, dtype):
     expected = F.cross_entropy(copy, target.cpu(), reduction="none", label_smoothing=0.1)
     slopes = exact_gradient(logits, target, upstream, reduction="none", label_smoothing=0.1)
 
-    losses, log_sum_exp = xentropy_cuda.forward(logits, target, 0.1, True)
+    losses, log_sum_exp = xentropy_cuda.forward(logits.requires_grad_(), target, 0.1, True)
     assert_close(losses, expected, operations=16)
     assert_close(log_sum_exp, copy.logsumexp(1))
     gradient = xentropy_cuda.backward(upstream, logits, log_sum_exp, target, 0.1)
     assert_close(gradient, slopes, 16 + STORED_LOG_SUM_EXP)
+    assert not any(result.requires_grad for result in (losses, log_sum_exp, gradient))
 
-    losses = SoftmaxCrossEntropyLoss.apply(logits.requires_grad_(), target, 0.1)
+    losses = SoftmaxCrossEntropyLoss.apply(logits, target, 0.1)
     losses.backward(upstream)
     kept = target.cpu() != 0
     assert_close(losses, expected * kept, operations=16)

@@ -149,6 +149,14 @@ def test_raw_entry_points(device, cls, affine, memory_efficient):
     assert_same_bits([y, *grads] if affine else [y, grads], results(module, module, x))
 
 
+def test_raw_results_have_no_history(device):
+    x = random((8, 5), device).requires_grad_().T
+    weight = random(8, device).requires_grad_()
+    y, mean, invvar = raw.forward_affine(x, (8,), weight, weight, 1e-5)
+    grads = raw.backward_affine(x, mean, invvar, x, (8,), weight, weight, 1e-5, False)
+    assert not any(result.requires_grad for result in (y, mean, invvar, *grads))
+
+
 def test_raw_mixed_dtypes(device):
     x, weight = random((5, 8), device), random(8, device, torch.float16)
     assert raw.forward_affine_mixed_dtypes(x, (8,), weight, weight, 1e-5)[0].dtype == torch.float16

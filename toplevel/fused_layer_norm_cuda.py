@@ -5,7 +5,6 @@ The backward functions take the input as `xy`, or the output if `memory_efficien
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from apex import _C
@@ -22,10 +21,9 @@ def _forward(
     centered: bool,
     like: Tensor,
 ) -> list[Tensor]:
-    with torch.no_grad():
-        y, invvar, *mean = _C.norm(
-            x, None, weight, bias, shape, eps, centered, False, False, like.dtype
-        )
+    y, invvar, *mean = _C.raw_norm(
+        x, None, weight, bias, shape, eps, centered, False, False, like.dtype
+    )
     return [y, *mean, invvar]
 
 
@@ -43,8 +41,7 @@ def _backward(
 ) -> list[Tensor]:
     operands = dy, None, xy, invvar, mean, weight, bias
     wanted = xy.dtype, None, weight is not None, bias is not None
-    with torch.no_grad():
-        return _C.norm_backward(*operands, shape, eps, centered, False, memory_efficient, *wanted)
+    return _C.raw_norm_backward(*operands, shape, eps, centered, False, memory_efficient, *wanted)
 
 
 def forward(x: Tensor, shape: Shape, eps: float) -> list[Tensor]:

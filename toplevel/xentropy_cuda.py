@@ -3,7 +3,6 @@
 Callers mask padded rows afterwards, so a label of -100 is no error: its row gives zeros.
 """
 
-import torch
 from torch import Tensor
 
 from apex import _C
@@ -14,14 +13,13 @@ _UNREDUCED = 0
 
 def forward(logits: Tensor, labels: Tensor, smoothing: float, half_to_float: bool) -> list[Tensor]:
     """Returns each row's loss and log-sum-exp, in at least fp32 whatever `half_to_float` says."""
-    losses, log_sum_exp = _C.cross_entropy(logits.detach(), labels, _IGNORED, _UNREDUCED, smoothing)
+    losses, log_sum_exp = _C.raw_cross_entropy(logits, labels, _IGNORED, _UNREDUCED, smoothing)
     return [losses, log_sum_exp.to(losses.dtype)]
 
 
-@torch.no_grad()
 def backward(
     dlosses: Tensor, logits: Tensor, log_sum_exp: Tensor, labels: Tensor, smoothing: float
 ) -> Tensor:
-    return _C.cross_entropy_backward(
+    return _C.raw_cross_entropy_backward(
         dlosses, logits, labels, log_sum_exp, _IGNORED, _UNREDUCED, smoothing
     )

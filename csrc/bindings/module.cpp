@@ -52,12 +52,15 @@ PYBIND11_MODULE(_C, module) {
   bind_norm_layouts(module);
   // The operators without the boxing of torch.ops, which costs more than a small kernel does.
   define(module, "norm", NormOp::call);
-  define(module, "norm_backward", NormBackwardOp::call);
   define(module, "argmax", ArgMaxOp::call);
   define(module, "dot", DotOp::call);
   define(module, "smooth_l1", SmoothL1Op::call);
   define(module, "cross_entropy", CrossEntropyOp::call);
-  define(module, "cross_entropy_backward", CrossEntropyBackwardOp::call);
+  // For NVIDIA's raw modules, whose results have no history.
+  define(module, "raw_norm", NormOp::call_below_autograd);
+  define(module, "raw_norm_backward", NormBackwardOp::call_below_autograd);
+  define(module, "raw_cross_entropy", CrossEntropyOp::call_below_autograd);
+  define(module, "raw_cross_entropy_backward", CrossEntropyBackwardOp::call_below_autograd);
 }
 
 }  // namespace apex::bindings
