@@ -68,6 +68,8 @@ class Case:
         limit: The most time that meets the target, given the measurements.
         memory_limit: The largest share of a peer's peak GPU memory that meets the target. Peaks
             are measured only if there is one.
+        takes_turns: The contenders' loops alternate, for calls that are bound by the host, whose
+            speed can double from one second to the next.
     """
 
     name: str
@@ -76,6 +78,7 @@ class Case:
     metric: str = "wall"
     limit: Limit | None = None
     memory_limit: float | None = None
+    takes_turns: bool = False
 
 
 def _wall(call: Call, count: int, device: str) -> float:
@@ -115,6 +118,14 @@ def measure(call: Call, device: str, metric: str) -> dict[str, float]:
     return times
 
 
+def _in_turns(calls: dict[str, Call], device: str) -> dict[str, dict[str, float]]:
+    turns = 11
+    slowest = max(min(_wall(call, 2, device) for _ in range(2)) for call in calls.values())
+    count = max(int(LOOP_TIME[device] / turns / slowest), 10)
+    loops = [{name: _wall(calls[name], count, device) for name in calls} for _ in range(turns)]
+    return {name: {"wall": statistics.median(loop[name] for loop in loops)} for name in calls}
+
+
 def _with_peak(set_up: Callable[[], Call], metric: str) -> tuple[dict[str, float], int]:
     """Also returns the most GPU memory in use during the calls, with all that the set-up holds."""
     gc.collect()  # or the last contender's model would count
@@ -135,8 +146,12 @@ def run(case: Case, device: str, bandwidth: float, skipped_peers: list[str]) -> 
     result = Result(case.name, case.metric if device == "cuda" else "wall", floor)
     result.memory_limit = case.memory_limit
     tracks_memory = case.memory_limit is not None and device == "cuda"
-    for name, set_up in case.contenders.items():
-        if name in skipped_peers:
+    contenders = {name: f for name, f in case.contenders.items() if name not in skipped_peers}
+    if case.takes_turns:
+        torch.manual_seed(0)
+        result.times = _in_turns({name: set_up() for name, set_up in contenders.items()}, device)
+    for name, set_up in contenders.items():
+        if name in result.times:
             continue
         torch.manual_seed(0)
         try:

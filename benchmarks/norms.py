@@ -208,9 +208,9 @@ def cases(device: str) -> Iterator[Case]:
     for centered, shape, backward in itertools.product(kinds, TARGETS, passes):
         yield device_case(Workload(centered, *shape, backward))
     decoding = Workload(True, 8, 4096)
-    host_limit = partial(Result.peer_limit, speedup=1 / 1.15)
-    yield case(decoding, device, "host ", limit=host_limit)
-    yield case(replace(decoding, backward=True, layers=32), device, "host 32 x ", limit=host_limit)
+    on_host = dict(limit=partial(Result.peer_limit, speedup=1 / 1.15), takes_turns=True)
+    yield case(decoding, device, "host ", **on_host)
+    yield case(replace(decoding, backward=True, layers=32), device, "host 32 x ", **on_host)
 
     forms = ("fp16", "fp32", "autocast", "residual", "fp32 residual")
     for form, shape, backward in itertools.product(forms, TARGETS, passes):

@@ -116,4 +116,5 @@ def cases(device: str) -> Iterator[Case]:
                     "torch": partial(set_up, theirs, None, *inputs),
                 },
                 limit=limit,
+                takes_turns=True,
             )
