@@ -40,6 +40,17 @@ def test_every_layout_can_run_and_covers_its_rows(gpu, element_bytes, residual):
         assert backward.shared_bytes >= 2 * elements * max(element_bytes, 4)
 
 
+def test_wide_ragged_rows_come_in_waves_that_fill_the_gpu():
+    # Ninety multiprocessors hold fifteen such rows, but their teams must come in eights.
+    few, many = (
+        _C.norm_layouts(rows, 50257, 2, False, 90, 232448, False)[1] for rows in (16, 5000)
+    )
+    assert many.slices == 6
+    assert many.row_blocks % 8 == 0
+    assert many.row_blocks / (-(-many.row_blocks // 15) * 15) > 0.85
+    assert few.row_blocks == 8
+
+
 @pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("element_bytes", [2, 4])
 @pytest.mark.parametrize(("backward", "tiles"), [(False, 3), (False, 6), (True, 5), (True, 8)])

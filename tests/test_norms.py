@@ -110,6 +110,14 @@ def test_any_width(device, cls, dtype, shape):
     check(random_norm(cls, shape[1], device, dtype), random(shape, device, dtype))
 
 
+@needs_gpu
+@each_dtype()
+@pytest.mark.parametrize("width", [25001, 40001, 50257, 65542])
+def test_wide_ragged_rows_in_waves(dtype, width):
+    shape = (2**25 // width, width)
+    check(random_norm(FusedLayerNorm, width, "cuda", dtype), random(shape, "cuda", dtype))
+
+
 @each_norm
 @pytest.mark.parametrize("form", ["plain", "autocast", "residual", "fp32 residual"])
 @pytest.mark.parametrize(

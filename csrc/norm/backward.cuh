@@ -1,5 +1,5 @@
-// The backward pass reads its inputs once. Its grid stays resident, so that each thread can sum
-// its columns' weight gradients in registers and each block writes just one row of partial sums.
+// The backward pass reads its inputs once. Each block takes many rows, so that a thread can sum its
+// columns' weight gradients in registers and the block writes just one row of partial sums.
 #pragma once
 
 #include "norm/column_sums.cuh"
@@ -181,10 +181,8 @@ void run_backward(const Cuda& cuda, const Gpu& gpu, const Backward& problem) {
                                             : choose_kernel<X, Y, Form::kFromOutput>(chosen),
                     chosen);
   Layout& layout = launcher.layout;
-  if (layout.clustered) {
-    const int limit = launcher.resident_clusters();
-    if (limit < layout.row_blocks) layout.row_blocks = resident_row_blocks(work, 1, limit);
-  }
+  if (layout.clustered)
+    layout.row_blocks = backward_row_blocks(work, 1, launcher.resident_clusters());
   if (layout.row_blocks == 1 || (!problem.dweight && !problem.dbias)) return launcher.run(problem);
 
   T* partials = cuda.scratch.allocate<T>(layout.row_blocks * 2 * problem.width);

@@ -90,7 +90,7 @@ Candidate backward_candidate(const Workload& work, int shares, int staged_bytes,
   if (layout.slices == 1) layout.teams_per_block = teams_that_fill(half, layout, work, gpu);
   const int threads = layout.team_threads * layout.teams_per_block;
   const int room = gpu.multiprocessors * (resident_threads / threads) / layout.slices;
-  layout.row_blocks = resident_row_blocks(work, layout.teams_per_block, room);
+  layout.row_blocks = backward_row_blocks(work, layout.teams_per_block, room);
   layout.shared_bytes = threads * bytes_per_thread;
   return {layout, room * layout.teams_per_block};
 }
@@ -173,10 +173,23 @@ std::optional<Layout> tiled_layout(const Workload& work, bool backward, int stag
   return layout;
 }
 
-int resident_row_blocks(const Workload& work, int teams_per_block, int64_t limit) {
+int backward_row_blocks(const Workload& work, int teams_per_block, int resident) {
+  constexpr int kMostWaves = 4;
+  constexpr int kRowsToSetUp = 6;  // what a block's start and its partial sums cost
+  resident = std::max(resident, 1);
   const int multiple = shift_period(work) / std::gcd(shift_period(work), teams_per_block);
-  const int64_t allowed = std::max<int64_t>(limit / multiple, 1) * multiple;
-  return static_cast<int>(std::min(allowed, ceil_div(work.rows, teams_per_block)));
+  const int64_t needed = ceil_div(work.rows, teams_per_block);
+  const auto filling = [&](int waves) {
+    const int allowed = std::max(waves * resident / multiple, 1) * multiple;
+    return static_cast<int>(std::min<int64_t>(allowed, needed));
+  };
+  const auto cost = [&](int blocks) {
+    return ceil_div(blocks, resident) * (ceil_div(needed, blocks) + kRowsToSetUp);
+  };
+  int best = filling(1);
+  for (int waves = 2; waves <= kMostWaves; ++waves)
+    best = std::ranges::min(best, filling(waves), {}, cost);
+  return best;
 }
 
 Layout backward_layout(const Workload& work, int most_shares, int staged_bytes, const Gpu& gpu) {

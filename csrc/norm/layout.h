@@ -92,7 +92,9 @@ Layout backward_layout(const Workload& work, int most_shares, int staged_bytes, 
 std::optional<Layout> tiled_layout(const Workload& work, bool backward, int staged_bytes,
                                    const Gpu& gpu);
 
-// The most row blocks up to `limit` with which all of a team's rows start alike within a pack.
-int resident_row_blocks(const Workload& work, int teams_per_block, int64_t limit);
+// All of a team's rows must start alike within a pack, so ragged rows need their blocks in
+// multiples. Where that would leave much of the room for `resident` ones empty, the blocks come in
+// waves.
+int backward_row_blocks(const Workload& work, int teams_per_block, int resident);
 
 }  // namespace apex::norm
