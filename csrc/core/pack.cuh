@@ -63,31 +63,13 @@ __device__ __forceinline__ auto pack(const T* values) {
   }
 }
 
-// Reads the index-th pack after an address that is aligned only to its elements, 8 bytes at a time.
-// `wanted` has a bit per element; 8 aligned bytes that hold none of those are not touched.
-template <class Bits, class S>
-__device__ __forceinline__ Bits load_straddling(const S* address, int index, uint32_t wanted) {
-  constexpr int kWords = sizeof(Bits) / 4;
-  constexpr int kPerLoad = 8 / sizeof(S);
-  const uint32_t excess = reinterpret_cast<uintptr_t>(address) / sizeof(S) % kPerLoad;
-  const uint2* aligned = reinterpret_cast<const uint2*>(address - excess) + index * (kWords / 2);
-  uint32_t words[kWords + 2];
+// A pack whose elements are all `value`.
+template <class S, class T>
+__device__ __forceinline__ uint4 splat(T value) {
+  T values[kPackBytes / sizeof(S)];
 #pragma unroll
-  for (int i = 0; i <= kWords / 2; ++i) {
-    const bool needed = (wanted << excess & ((1U << kPerLoad) - 1) << i * kPerLoad) != 0;
-    const uint2 pair = needed ? aligned[i] : uint2{};
-    words[2 * i] = pair.x;
-    words[2 * i + 1] = pair.y;
-  }
-  // Selects and shifts, since registers cannot be indexed at run time.
-  const uint32_t bits = 8 * sizeof(S) * excess;
-  const auto word = [&](int i) { return bits >= 32 ? words[i + 1] : words[i]; };
-  uint32_t result[kWords];
-#pragma unroll
-  for (int i = 0; i < kWords; ++i) {
-    result[i] = sizeof(S) == 2 ? __funnelshift_r(word(i), word(i + 1), bits) : word(i);
-  }
-  return bit_cast<Bits>(result);
+  for (T& lane : values) lane = value;
+  return pack<S, kPackBytes / sizeof(S)>(values);
 }
 
 // `address` must be aligned to the kLanes elements.

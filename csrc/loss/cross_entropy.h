@@ -37,6 +37,12 @@ struct CrossEntropyBackward : CrossEntropy {
   [[nodiscard]] APEX_HD T upstream_of(int64_t row) const {
     return static_cast<const T*>(upstream)[row * upstream_stride];
   }
+
+  // Of a row's loss in the result.
+  template <class T>
+  [[nodiscard]] APEX_HD T weight() const {
+    return mean ? 1 / static_cast<T>(divisor()) : 1;
+  }
 };
 
 // On the CPU the caller checks the labels; on the GPU one that is out of range is an assertion.
@@ -175,15 +181,14 @@ struct Softmax {
 template <class T>
 class RowGradient {
  public:
-  // For an upstream gradient of one.
-  APEX_HD explicit RowGradient(const CrossEntropyBackward& problem)
-      : scale_(problem.mean ? 1 / static_cast<T>(problem.divisor()) : 1),
-        share_(static_cast<T>(problem.smoothing) / static_cast<T>(problem.logits.length)),
+  // Of the row's own loss.
+  explicit RowGradient(const CrossEntropyBackward& problem)
+      : share_(static_cast<T>(problem.smoothing) / static_cast<T>(problem.logits.length)),
         label_share_(static_cast<T>(1 - problem.smoothing) + share_) {}
 
-  [[nodiscard]] APEX_HD RowGradient times(T upstream) const {
+  [[nodiscard]] APEX_HD RowGradient times(T factor) const {
     RowGradient result = *this;
-    result.scale_ *= upstream;
+    result.scale_ *= factor;
     return result;
   }
 
@@ -192,7 +197,7 @@ class RowGradient {
   }
 
  private:
-  T scale_;
+  T scale_ = 1;
   T share_;
   T label_share_;
 };

@@ -67,7 +67,8 @@ void run(const Cpu& cpu, const CrossEntropyBackward& problem) {
       const S* in = rows.start<S>(row);
       S* out = static_cast<S*>(problem.dlogits) + row * rows.length;
       if (problem.ignores(row)) return std::fill(out + begin, out + end, S{});
-      const auto gradient = RowGradient<T>(problem).times(problem.upstream_of<T>(row));
+      const auto gradient =
+          RowGradient<T>(problem).times(problem.weight<T>() * problem.upstream_of<T>(row));
       const auto softmax = Softmax<T>::given(problem.log_sum_exp[row]);
       alignas(64) T buffer[reduce::kCpuRunLength];
       for (int64_t first = begin; first < end; first += reduce::kCpuRunLength) {

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(reduce::kBlockThreads)
                           count += label == op.ignore_index ? 0 : 1;
                         });
   if (op.counts == nullptr) return;
-  sum = reduce::reduce_lanes<reduce::kWarpShift>(Sum{}, sum, reduce::kWarpShift);
+  sum = reduce_lanes<kWarpSize>(sum);
   count = __reduce_add_sync(~0U, count);
   if (threadIdx.x % kWarpSize != 0) return;
   const int64_t warp = (int64_t{blockIdx.x} * reduce::kBlockThreads + threadIdx.x) / kWarpSize;
@@ -63,80 +63,80 @@ TotalLoss<T> form_losses(const Cuda& cuda, const CrossEntropyForward& problem) {
   return {op, warps, op.counts};
 }
 
+template <class T, class Traversal>
 struct GradientArguments {
   CrossEntropyBackward problem;
-  reduce::Split split;
+  Traversal traversal;
+  RowGradient<T> unit{problem};
 };
 
 // A thread takes one batch. Packs follow the gradient's alignment, which the logits may not share.
 template <class S, class T = MathOf<S>>
 __global__ void __launch_bounds__(reduce::kBlockThreads)
-    gradient_kernel(const __grid_constant__ GradientArguments arguments) {
+    gradient_kernel(const __grid_constant__ GradientArguments<T, reduce::Split> arguments) {
   constexpr int kLanes = reduce::Slice<S>::kLanes;
-  const auto& [problem, split] = arguments;
+  const CrossEntropyBackward& problem = arguments.problem;
+  const reduce::Split& split = arguments.traversal;
   const reduce::Rows& rows = problem.logits;
   // Last rows first: the forward pass has left them in the L2 cache.
   const reduce::Place place(split, gridDim.x - 1 - blockIdx.x);
   S* out = static_cast<S*>(problem.dlogits) + place.row * rows.length;
   const reduce::Slice<S> slice(split, out, rows.length, place.slice);
   const S* in = rows.start<S>(place.row) + slice.column(0);
-  const auto pack_of = [&](int k) { return place.member + (k << arguments.split.team_shift); };
+  out += slice.column(0);
+  const auto pack_of = [&](int k) { return place.member + (k << split.team_shift); };
   await_prior_kernels();
   if (place.row >= rows.count) return;
 
   const int64_t label = problem.labels[place.row];
+  const T upstream = problem.upstream_of<T>(place.row);
+  const double log_sum_exp = problem.log_sum_exp[place.row];
   const bool ignored = label == problem.ignore_index;
+  const auto reads = [&](int k) { return !ignored && slice.touches(pack_of(k)); };
   uint4 bits[kBatch];
-  const auto load = [&](auto read) {
+  if (reinterpret_cast<uintptr_t>(in) % kPackBytes == 0) {
 #pragma unroll
     for (int k = 0; k < kBatch; ++k) {
-      if (!ignored && slice.touches(pack_of(k))) bits[k] = read(pack_of(k));
+      if (reads(k)) bits[k] = reinterpret_cast<const uint4*>(in)[pack_of(k)];
     }
-  };
-  if (reinterpret_cast<uintptr_t>(in) % kPackBytes == 0) {
-    load([&](int pack) { return reinterpret_cast<const uint4*>(in)[pack]; });
   } else {
-    load([&](int pack) { return load_straddling<uint4>(in, pack, slice.lanes(pack)); });
+    // Without a branch for each pack, or each would wait for the one before it.
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k)
+      bits[k] = load_straddling<uint4>(in, pack_of(k), reads(k) ? slice.lanes(pack_of(k)) : 0);
   }
 
-  const auto gradient = RowGradient<T>(problem).times(problem.upstream_of<T>(place.row));
-  const auto softmax = Softmax<T>::given(problem.log_sum_exp[place.row]);
+  const auto gradient = arguments.unit.times(problem.weight<T>() * upstream);
+  const auto softmax = Softmax<T>::given(log_sum_exp);
+  const auto label_place =
+      static_cast<unsigned>(min(static_cast<uint64_t>(label - slice.column(0)), uint64_t{~0U}));
 #pragma unroll
   for (int k = 0; k < kBatch; ++k) {
     const int pack = pack_of(k);
     if (!slice.touches(pack)) continue;
-    const int64_t column = slice.column(pack);
     T values[kLanes] = {};
     if (!ignored) {
-      const auto label_lane =
-          static_cast<int>(min(static_cast<uint64_t>(label - column), uint64_t{kLanes}));
+      const unsigned label_lane = label_place - pack * kLanes;
       unpack<S, kLanes>(bits[k], values);
 #pragma unroll
       for (int i = 0; i < kLanes; ++i) values[i] = gradient(softmax(values[i]), i == label_lane);
     }
-    if (slice.fills(pack)) {
-      store_pack<kLanes>(out + column, values);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kLanes; ++i) {
-        if ((slice.lanes(pack) >> i & 1) != 0) out[column + i] = narrow<S>(values[i]);
-      }
-    }
+    store_lanes(out + pack * kLanes, apex::pack<S, kLanes>(values), slice.lanes(pack));
   }
 }
 
 // Turns the staged rows into their gradients. The logits must be aligned as the result is.
 template <class S, class Form, class T = MathOf<S>>
 __global__ void __launch_bounds__(reduce::kBlockThreads) short_gradient_kernel(
-    const __grid_constant__ reduce::ShortRowArguments<CrossEntropyBackward> arguments) {
+    const __grid_constant__ GradientArguments<T, reduce::RowBlocks> arguments) {
   constexpr int kLanes = reduce::Slice<S>::kLanes;
-  const CrossEntropyBackward& problem = arguments.op;
-  const reduce::RowBlocks& blocks = arguments.blocks;
+  const CrossEntropyBackward& problem = arguments.problem;
+  const reduce::RowBlocks& blocks = arguments.traversal;
   const int length = blocks.rows.length;
   // So few logits give their softmax for less than it costs to read their log-sum-exp.
   const bool recomputes = !Form::kTeams && length * sizeof(S) <= 2 * kPackBytes;
   await_prior_kernels();
-  const RowGradient<T> unit(problem);
+  const RowGradient<T> weighted = arguments.unit.times(problem.weight<T>());
   blocks.prefetch(problem.labels);
   if (!recomputes) blocks.prefetch(problem.log_sum_exp);
   struct Known {
@@ -152,7 +152,7 @@ __global__ void __launch_bounds__(reduce::kBlockThreads) short_gradient_kernel(
       [&](int64_t, const auto& run, const Known& known) {
         const bool ignored = known.label == problem.ignore_index;
         const int label = known.label - run.first;
-        const RowGradient<T> gradient = unit.times(known.upstream);
+        const RowGradient<T> gradient = weighted.times(known.upstream);
         const Softmax<T> softmax =
             recomputes ? Softmax<T>::of(run) : Softmax<T>::given(known.log_sum_exp);
         run.transform(
@@ -162,9 +162,8 @@ __global__ void __launch_bounds__(reduce::kBlockThreads) short_gradient_kernel(
 
   S* const out = static_cast<S*>(problem.dlogits) + blocks.first_row() * length;
   const int size = blocks.count() * length;
-  for (int pack = threadIdx.x; pack < size / kLanes; pack += reduce::kBlockThreads) {
-    reinterpret_cast<uint4*>(out)[pack] = staged.pack(pack);
-  }
+  uint4* const target = reinterpret_cast<uint4*>(out) + threadIdx.x;
+  staged.for_own_packs(size / kLanes, [&](uint4* pack, int offset) { target[offset] = *pack; });
   if (const int i = size / kLanes * kLanes + threadIdx.x; i < size)
     out[i] = reinterpret_cast<const S*>(staged.packs)[i];
 }

@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "core/lanes.cuh"
 #include "core/pack.cuh"
 #include "multi_tensor/table.cuh"
 
@@ -99,10 +100,7 @@ class ThreadTile {
       T peak = values[0];
 #pragma unroll
       for (int lane = 1; lane < kLanes; ++lane) peak = max(peak, values[lane]);
-#pragma unroll
-      for (int distance = 1; distance < kThreadsPerBlockValue; distance *= 2) {
-        peak = max(peak, __shfl_xor_sync(~0U, peak, distance));
-      }
+      peak = reduce_lanes<kThreadsPerBlockValue>(peak, [](T a, T b) { return max(a, b); });
 #pragma unroll
       for (int lane = 0; lane < kLanes; ++lane) values[lane] = peak;
     }

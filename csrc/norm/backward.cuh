@@ -14,10 +14,11 @@ template <class F, class Meanwhile, class T = typename F::T>
 __device__ void read_vector(const F& fragment, const Vector& vector, T offset,
                             T (&values)[F::kSize], Meanwhile meanwhile) {
   dispatch_operand<T>(vector ? vector.dtype : kDTypeOf<T>, [&]<class S>(Type<S>) {
+    const S* first = fragment.template address<S>(vector);
     typename F::template Columns<S> columns[F::kPacks] = {};
 #pragma unroll
     for (int p = 0; p < F::kPacks; ++p) {
-      if (vector && fragment.holds(p)) columns[p] = fragment.template read<S>(vector, p);
+      if (vector && fragment.holds(p)) columns[p] = fragment.read(first, p);
     }
     meanwhile();
 #pragma unroll

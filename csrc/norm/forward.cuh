@@ -115,11 +115,14 @@ template <class W, bool kHasBias, class X, class F, class T>
 __device__ void write_output(const F& fragment, const Forward& problem, const Row<X, F>& x, T mean,
                              T rstd) {
   const T one = problem.scale_offset();
+  // Out here, or each pack's branch would work them out again.
+  const W* weights = fragment.template address<W>(problem.weight);
+  const W* biases = fragment.template address<W>(problem.bias);
+  const int64_t offset = fragment.offset(fragment.first_row, problem.y.stride);
   fragment.for_each_held([&](int p) {
     typename F::Lanes y, weight = {}, bias;
-    if (kHasBias || problem.weight)
-      unpack<W, F::kLanes>(fragment.template read<W>(problem.weight, p), weight);
-    if (kHasBias) unpack<W, F::kLanes>(fragment.template read<W>(problem.bias, p), bias);
+    if (kHasBias || problem.weight) unpack<W, F::kLanes>(fragment.read(weights, p), weight);
+    if (kHasBias) unpack<W, F::kLanes>(fragment.read(biases, p), bias);
     x.values(p, y);
 #pragma unroll
     for (int i = 0; i < F::kLanes; ++i) {
@@ -127,8 +130,7 @@ __device__ void write_output(const F& fragment, const Forward& problem, const Ro
       y[i] = kHasBias ? normalized * weight[i] + bias[i] : normalized * (weight[i] + one);
     }
     dispatch_matrix<X>(problem.y, [&]<class S>(Type<S>) {
-      fragment.write(fragment.template address<S>(problem.y, fragment.first_row), p,
-                     pack<S, F::kLanes>(y));
+      fragment.write(static_cast<S*>(problem.y.data) + offset, p, pack<S, F::kLanes>(y));
     });
   });
 }

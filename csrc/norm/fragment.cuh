@@ -5,7 +5,7 @@
 #include <array>
 
 #include "core/launch.cuh"
-#include "core/pack.cuh"
+#include "core/partial_pack.cuh"
 #include "norm/layout.h"
 #include "norm/norm.h"
 
@@ -102,6 +102,11 @@ class Fragment {
     return static_cast<S*>(matrix.data) + offset(row, matrix.stride);
   }
 
+  template <class S>
+  __device__ const S* address(const Vector& vector) const {
+    return static_cast<const S*>(vector.data) + column_;
+  }
+
   // Pack p from `source`, in any memory space, or zeros if this thread does not hold it.
   template <class S>
   __device__ Bits<S> fetch(int p, const S* source) const {
@@ -112,10 +117,7 @@ class Fragment {
   template <class S>
   __device__ Bits<S> trim(int p, const Bits<S>& bits) const {
     if (!kRagged || !holds(p) || lane_mask(p) == kAllLanes) return bits;
-    auto lanes = bit_cast<std::array<Word<sizeof(S)>, kLanes>>(bits);
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i) lanes[i] = in_row(p, i) ? lanes[i] : 0;
-    return bit_cast<Bits<S>>(lanes);
+    return keep_lanes<S>(bits, lane_mask(p), {});
   }
 
   __device__ bool in_row(int p, int lane) const {
@@ -129,12 +131,12 @@ class Fragment {
     Part parts[sizeof(S) * kLanes / sizeof(Part)];
   };
 
-  // Those at the columns of held pack p. Lanes outside the row get any value.
+  // Those at the columns of held pack p, where `first` is this thread's address in the vector.
+  // Lanes outside the row get any value.
   template <class S>
-  __device__ Columns<S> read(const Vector& vector, int p) const {
+  __device__ Columns<S> read(const S* first, int p) const {
     using Part = typename Columns<S>::Part;
     constexpr int kStep = sizeof(Part) / sizeof(S);
-    const S* first = static_cast<const S*>(vector.data) + column_;
     Columns<S> columns;
 #pragma unroll
     for (int i = 0; i < kLanes; i += kStep) {
@@ -158,14 +160,10 @@ class Fragment {
   template <class S>
   __device__ void write(S* first, int p, const Bits<S>& bits) const {
     S* target = first + pack_offset(p);
-    if (lane_mask(p) == kAllLanes) {
+    if constexpr (kRagged) {
+      store_lanes(target, bits, lane_mask(p));
+    } else {
       *reinterpret_cast<Bits<S>*>(target) = bits;
-      return;
-    }
-    const auto lanes = bit_cast<std::array<S, kLanes>>(bits);
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i) {
-      if (in_row(p, i)) target[i] = lanes[i];
     }
   }
 

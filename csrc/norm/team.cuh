@@ -3,40 +3,11 @@
 
 #include <cuda/ptx>
 
-#include "core/launch.cuh"
+#include "core/lanes.cuh"
 #include "norm/layout.h"
 #include "norm/row_sums.h"
 
 namespace apex::norm {
-
-template <class T>
-__device__ __forceinline__ T shuffle_xor(T value, int lanes) {
-  return __shfl_xor_sync(~0U, value, lanes);
-}
-
-template <class T>
-__device__ __forceinline__ Pair<T> shuffle_xor(Pair<T> value, int lanes) {
-  return {shuffle_xor(value.first, lanes), shuffle_xor(value.second, lanes)};
-}
-
-// Sums over aligned runs of kLanes lanes. Unlike CUB's reductions, it leaves the same bits in each.
-template <int kLanes, class Value>
-__device__ __forceinline__ Value sum_lanes(Value value) {
-#pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2)
-    value = value + shuffle_xor(value, distance);
-  return value;
-}
-
-// The same for runs of bit_ceil(lanes).
-template <class Value>
-__device__ __forceinline__ Value sum_lanes(Value value, int lanes) {
-  if (lanes >= kWarpSize) return sum_lanes<kWarpSize>(value);
-#pragma unroll 1
-  for (int distance = 1; distance < lanes; distance *= 2)
-    value = value + shuffle_xor(value, distance);
-  return value;
-}
 
 // Slices that no cluster can hold take two launches, and leave their sums in memory in between.
 enum class Phase : uint8_t { kWhole, kPublish, kCollect };
@@ -75,7 +46,7 @@ class Team {
   // The sum of a T or a Pair<T> over the team's threads in this block.
   template <class Value>
   __device__ Value sum(Value value) {
-    value = sum_lanes(value, blockDim.x);
+    value = reduce_lanes(blockDim.x, value);
     if (blockDim.x <= kWarpSize) return value;
 
     // Two buffers in turn: a warp that runs ahead stops at the next barrier before it reuses one.
@@ -84,8 +55,8 @@ class Team {
     if (threadIdx.x % kWarpSize == 0) reinterpret_cast<Value&>(shared().warps[own_slot_]) = value;
     __syncthreads();
     const bool has_source = lane_among(warps()) < warps();
-    return sum_lanes(has_source ? reinterpret_cast<Value&>(shared().warps[source_slot_]) : Value{},
-                     warps());
+    return reduce_lanes(
+        warps(), has_source ? reinterpret_cast<Value&>(shared().warps[source_slot_]) : Value{});
   }
 
   // Offers this slice's sums to the row's other slices. False if this launch is done with the row.
@@ -110,7 +81,7 @@ class Team {
     if (exchange_.phase == Phase::kWhole) {
       const int source = lane_among(layout_.slices);
       if (source < layout_.slices) total = term(source, shared_by(row, source));
-      return sum_lanes(total, layout_.slices);
+      return reduce_lanes(layout_.slices, total);
     }
     for (int source = threadIdx.x; source < layout_.slices; source += blockDim.x) {
       total = total + term(source, shared_by(row, source));

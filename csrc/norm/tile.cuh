@@ -180,7 +180,7 @@ __device__ void stream_tiles(Place place, int lead, ForInputs for_inputs, Comput
       for_inputs([&](const auto& tile) { tile.prefetch(next.after(lead)); });
   };
   for (int stage = 0; stage < kStages; ++stage) refill(place.after(stage), stage);
-  for (int stage = 0; place.exists(); place = place.after(1), stage ^= kStages - 1) {
+  for (unsigned stage = 0; place.exists(); place = place.after(1), stage = (stage + 1) % kStages) {
     await_copies<kStages - 1>();
     __syncthreads();
     compute(place, stage);

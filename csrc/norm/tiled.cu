@@ -46,7 +46,7 @@ __global__ void __maxnreg__(tile_registers(false, sizeof(X), C::kCount))
             if constexpr (has_pivot) value = columns.holds(k) ? value - pivot : 0;
             sums = sums + Pair<float>{value, value * value};
           }
-          return sum_lanes<C::kTeam>(sums);
+          return reduce_lanes<C::kTeam>(sums);
         });
     const float rstd = inverse_deviation(squares * per_column, static_cast<float>(problem.eps));
     if (threadIdx.x == 0 && place.has(columns.row))
@@ -127,7 +127,7 @@ __global__ void __maxnreg__(tile_registers(true, sizeof(X), C::kCount))
       for (float& value : normalized) value = (value - mean) * rstd;
       sums = take_gradient(normalized, scale, h, dweight, dbias);
     }
-    sums = sum_lanes<C::kTeam>(sums);
+    sums = reduce_lanes<C::kTeam>(sums);
     const InputGradient<float> gradient(problem.centered, rstd, sums.first * per_column,
                                         sums.second * per_column);
 #pragma unroll

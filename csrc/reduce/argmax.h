@@ -47,13 +47,8 @@ struct ArgMax {
   template <class Run>
   APEX_HD void add(State& state, const Run& elements) const {
     const Run run = elements.padded(key(-kInfinity<T>));
-    const T peak = run.fold(-kInfinity<T>, Max{}, [*this](T value, int) { return key(value); });
-    if (!beats(peak, state.key)) return;
-    constexpr int kNowhere = std::numeric_limits<int>::max();
-    const int lane = run.fold(kNowhere, Min{}, [wanted = key(peak)](T value, int i) {
-      return ((value == wanted) | (value != value)) ? i : kNowhere;
-    });
-    state = {run.first + lane, peak};
+    const T peak = peak_key(*this, run);
+    if (beats(peak, state.key)) state = {run.first + first_lane_at(*this, run, peak), peak};
   }
 
   APEX_HD State operator()(const State& a, const State& b) const {
@@ -65,5 +60,21 @@ struct ArgMax {
   T sign;
   int64_t* indices;
 };
+
+// The two folds over a padded run. paired_keys.cuh has faster ones for packs of 16-bit elements.
+APEX_CALLS_BACK
+template <class T, class Run>
+APEX_HD T peak_key(const ArgMax<T>& op, const Run& run) {
+  return run.fold(-kInfinity<T>, Max{}, [op](T value, int) { return op.key(value); });
+}
+
+APEX_CALLS_BACK
+template <class T, class Run>
+APEX_HD int first_lane_at(const ArgMax<T>& op, const Run& run, T peak) {
+  constexpr int kNowhere = std::numeric_limits<int>::max();
+  return run.fold(kNowhere, Min{}, [wanted = op.key(peak)](T value, int i) {
+    return ((value == wanted) | (value != value)) ? i : kNowhere;
+  });
+}
 
 }  // namespace apex::reduce

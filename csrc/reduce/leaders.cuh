@@ -1,8 +1,7 @@
 // For each of a thread's kLanes columns, the best value so far and the turn in which it came.
 #pragma once
 
-#include "core/pack.cuh"
-#include "reduce/argmax.h"
+#include "reduce/paired_keys.cuh"
 
 namespace apex::reduce {
 
@@ -42,24 +41,18 @@ class Leaders {
   int turns_[kLanes] = {};
 };
 
-// The same on two 16-bit lanes at a time. Singly, they would keep the integer units too busy.
-template <class S>
-  requires(sizeof(S) == 2)
+template <Paired S>
 class Leaders<S, 8> {
  public:
-  __device__ explicit Leaders(const ArgMax<float>& op) : signs_(op.sign < 0 ? 0x80008000 : 0) {
-    const float lowest[] = {-kInfinity<float>, -kInfinity<float>};
-#pragma unroll
-    for (Two& keys : keys_) keys = bit_cast<Two>(pack<S, 2>(lowest));
-  }
+  __device__ explicit Leaders(const ArgMax<float>& op)
+      : op_(op), keys_(bit_cast<PackKeys<S>>(splat<S>(-kInfinity<float>))) {}
 
   __device__ void offer(const uint4& bits, int turn) {
-    const auto words = bit_cast<std::array<uint32_t, 4>>(bits);
+    const PackKeys<S> keys = keys_of<S>(op_, bits);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const auto keys = bit_cast<Two>(words[i] ^ signs_);
-      const uint32_t beaten = __hgtu2_mask(keys, keys_[i]) & __heq2_mask(keys_[i], keys_[i]);
-      keys_[i] = __hmax2_nan(keys_[i], keys);
+      const uint32_t beaten = __hgtu2_mask(keys[i], keys_[i]) & __heq2_mask(keys_[i], keys_[i]);
+      keys_[i] = __hmax2_nan(keys_[i], keys[i]);
       turns_[i] = (turn * 0x10001U & beaten) | (turns_[i] & ~beaten);
     }
   }
@@ -72,10 +65,8 @@ class Leaders<S, 8> {
   }
 
  private:
-  using Two = std::conditional_t<std::same_as<S, Half>, __half2, __nv_bfloat162>;
-
-  uint32_t signs_;
-  Two keys_[4];
+  const ArgMax<float>& op_;
+  PackKeys<S> keys_;
   uint32_t turns_[4] = {};
 };
 

@@ -46,15 +46,13 @@ __global__ void __launch_bounds__(kBlockThreads, kColumnResidentBlocks)
   await_prior_kernels();
 
   Leaders<S, kLanes> leaders(op);
-  const auto padded = [&](const uint4& bits, uint32_t lanes) {
-    return pack<S, kLanes>(PackRun<S>(bits, 0, lanes).padded(op.key(-kInfinity<T>)).values);
-  };
+  const uint4 lowest = splat<S>(op.key(-kInfinity<T>));
   // For the packs at the matrix's two ends.
   const auto offer_if_partial = [&](int turn) {
     const int at = pack_at(turn);
     if (!slice.touches(at) || slice.fills(at)) return;
     const uint4 bits = packs[at];
-    leaders.offer(padded(bits, slice.lanes(at)), turn);
+    leaders.offer(keep_lanes<S>(bits, slice.lanes(at), lowest), turn);
   };
   if (place.member < turn_packs) {
     offer_if_partial(0);
@@ -63,7 +61,7 @@ __global__ void __launch_bounds__(kBlockThreads, kColumnResidentBlocks)
       uint4 bits[kNarrowBatch];
 #pragma unroll
       for (int k = 0; k < kNarrowBatch; ++k) {
-        bits[k] = padded({}, 0);
+        bits[k] = lowest;
         if (slice.fills(pack_at(turn + k))) bits[k] = packs[pack_at(turn + k)];
       }
 #pragma unroll

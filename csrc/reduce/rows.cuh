@@ -2,45 +2,10 @@
 // them in a fixed order, so reruns are bitwise equal.
 #pragma once
 
+#include "reduce/pack_run.cuh"
 #include "reduce/short_rows.cuh"
-#include "reduce/split.cuh"
 
 namespace apex::reduce {
-
-template <class S>
-struct PackRun {
-  static constexpr int kLanes = Slice<S>::kLanes;
-
-  __device__ PackRun(const uint4& bits, int64_t first, uint32_t lanes)
-      : first(first), lanes(lanes) {
-    unpack<S, kLanes>(bits, values);
-  }
-
-  [[nodiscard]] __device__ PackRun padded(MathOf<S> filler) const {
-    PackRun result = *this;
-    result.lanes = Slice<S>::kAllLanes;
-    if (lanes != result.lanes) {
-#pragma unroll
-      for (int i = 0; i < kLanes; ++i) {
-        if ((lanes >> i & 1) == 0) result.values[i] = filler;
-      }
-    }
-    return result;
-  }
-
-  template <class Result, class Combine, class Term>
-  __device__ Result fold(Result total, Combine combine, Term term) const {
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i) {
-      if ((lanes >> i & 1) != 0) total = combine(total, term(values[i], i));
-    }
-    return total;
-  }
-
-  MathOf<S> values[kLanes];
-  int64_t first;
-  uint32_t lanes;
-};
 
 // Where each slice's state goes: straight to the op, if it is the row's only one.
 template <class Op>
@@ -122,7 +87,7 @@ __global__ void __launch_bounds__(kBlockThreads)
       for (int k = 0; k < kBatch; ++k) {
         const int pack = first + k * team;
         if (!slice.touches(pack)) continue;
-        op.add(state, PackRun<S>(bits[k], slice.column(pack), slice.lanes(pack)));
+        op.add(state, PackRun<S>{bits[k], slice.column(pack), slice.lanes(pack)});
       }
     }
   }

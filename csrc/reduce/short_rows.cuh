@@ -10,7 +10,6 @@ namespace apex::reduce {
 inline constexpr int kStagedPacks = kBatch * kBlockThreads;
 inline constexpr int kMinBlockRows = 16;
 inline constexpr int kMaxShortBytes = (kStagedPacks - 1) * kPackBytes / kMinBlockRows;
-inline constexpr int kMaxShortTeamShift = 4;
 inline constexpr int kMaxRowsPerThread = 4;
 
 // More lose in their teams' reductions what they gain (91% against 86% at 100 classes).
@@ -36,6 +35,16 @@ inline bool are_short(const Rows& rows) {
 struct Staged {
   [[nodiscard]] __device__ uint4& pack(int index) const {
     return packs[index ^ (index >> 3 & shuffle_mask)];
+  }
+
+  // Calls body(pack, offset) on those of the first `count` whose index is threadIdx.x + offset.
+  template <class Body>
+  __device__ void for_own_packs(int count, Body body) const {
+    uint4* const first = &pack(threadIdx.x);
+#pragma unroll
+    for (int offset = 0; offset < kStagedPacks; offset += kBlockThreads) {
+      if (offset < count - static_cast<int>(threadIdx.x)) body(first + offset, offset);
+    }
   }
 
   uint4* packs;
@@ -185,13 +194,11 @@ struct RowBlocks {
     constexpr int kLanes = Slice<S>::kLanes;
     const S* start = rows.start<S>(first_row());
     const int skew = reinterpret_cast<uintptr_t>(start) % kPackBytes / sizeof(S);
-    const int end = skew + count() * static_cast<int>(rows.length);
-#pragma unroll
-    for (int k = 0; k < kBatch; ++k) {
-      const int pack = threadIdx.x + k * kBlockThreads;
-      if (pack * kLanes < end)
-        copy_async<kPackBytes>(&staged.pack(pack), start - skew + pack * kLanes);
-    }
+    const unsigned end = skew + count() * static_cast<int>(rows.length);
+    const uint4* source = reinterpret_cast<const uint4*>(start - skew) + threadIdx.x;
+    staged.for_own_packs(ceil_div(end, kLanes), [&](uint4* pack, int offset) {
+      copy_async<kPackBytes>(pack, source + offset);
+    });
     commit_copies();
     prefetch(rows.start<S>(0), rows.length);
     return skew;
@@ -204,7 +211,7 @@ __device__ bool reduce_run(const Op& op, const RowBlocks& blocks, const Run& run
                            typename Op::State& state) {
   op.add(state, run);
   if constexpr (!Form::kTeams) return true;
-  state = reduce_lanes<kMaxShortTeamShift>(op, state, blocks.team_shift);
+  state = reduce_lanes(1 << blocks.team_shift, state, op);
   return run.first == 0 && run.steps > 0;
 }
 

@@ -3,10 +3,9 @@
 
 #include <algorithm>
 #include <cub/block/block_reduce.cuh>
-#include <cub/warp/warp_reduce.cuh>
 
-#include "core/launch.cuh"
-#include "core/pack.cuh"
+#include "core/lanes.cuh"
+#include "core/partial_pack.cuh"
 #include "reduce/rows.h"
 
 namespace apex::reduce {
@@ -70,23 +69,10 @@ struct Place {
   int member;
 };
 
-// For teams of up to 1 << kShift lanes. The result is valid in the team's first thread.
-template <int kShift, class Op, class State>
-__device__ __forceinline__ State reduce_lanes(const Op& op, const State& state, int team_shift) {
-  if constexpr (kShift == 0) {
-    return state;
-  } else {
-    if (team_shift != kShift) return reduce_lanes<kShift - 1>(op, state, team_shift);
-    using WarpReduce = cub::WarpReduce<State, 1 << kShift>;
-    typename WarpReduce::TempStorage unused;  // a power-of-two team only shuffles
-    return WarpReduce(unused).Reduce(state, op);
-  }
-}
-
-// The same for teams of up to a warp, and of a block.
+// For teams of up to a warp, and of a block. The result is valid in the team's first thread.
 template <class Op, class State>
 __device__ __forceinline__ State reduce_team(const Op& op, const State& state, int team_shift) {
-  if (team_shift <= kWarpShift) return reduce_lanes<kWarpShift>(op, state, team_shift);
+  if (team_shift <= kWarpShift) return reduce_lanes(1 << team_shift, state, op);
   using BlockReduce = cub::BlockReduce<State, kBlockThreads>;
   __shared__ typename BlockReduce::TempStorage storage;
   return BlockReduce(storage).Reduce(state, op);
