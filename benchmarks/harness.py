@@ -141,18 +141,10 @@ def copy_bandwidth(device: str) -> float:
     return 2 * source.nbytes / measure(lambda: target.copy_(source), device, "wall")["wall"]
 
 
-def run(case: Case, device: str, bandwidth: float, skipped_peers: list[str]) -> Result:
-    floor = case.floor_bytes / bandwidth if case.floor_bytes else None
-    result = Result(case.name, case.metric if device == "cuda" else "wall", floor)
-    result.memory_limit = case.memory_limit
-    tracks_memory = case.memory_limit is not None and device == "cuda"
-    contenders = {name: f for name, f in case.contenders.items() if name not in skipped_peers}
-    if case.takes_turns:
-        torch.manual_seed(0)
-        result.times = _in_turns({name: set_up() for name, set_up in contenders.items()}, device)
+def _one_by_one(contenders: dict[str, Callable[[], Call]], result: Result, device: str) -> None:
+    """Sets each up only once the last one's memory is free."""
+    tracks_memory = result.memory_limit is not None and device == "cuda"
     for name, set_up in contenders.items():
-        if name in result.times:
-            continue
         torch.manual_seed(0)
         try:
             if tracks_memory:
@@ -162,8 +154,20 @@ def run(case: Case, device: str, bandwidth: float, skipped_peers: list[str]) -> 
         except Exception as error:
             if name == "apex":
                 raise
-            print(f"{name} cannot run {case.name}: {str(error)[:80]!r}")
+            print(f"{name} cannot run {result.name}: {str(error)[:80]!r}")
         gc.collect(1)
+
+
+def run(case: Case, device: str, bandwidth: float, skipped_peers: list[str]) -> Result:
+    floor = case.floor_bytes / bandwidth if case.floor_bytes else None
+    result = Result(case.name, case.metric if device == "cuda" else "wall", floor)
+    result.memory_limit = case.memory_limit
+    contenders = {name: f for name, f in case.contenders.items() if name not in skipped_peers}
+    if case.takes_turns:
+        torch.manual_seed(0)
+        result.times = _in_turns({name: set_up() for name, set_up in contenders.items()}, device)
+    else:
+        _one_by_one(contenders, result, device)
     result.limit = case.limit(result) if case.limit else None
     return result
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 
 #include "core/launch.cuh"
 #include "core/partial_pack.cuh"
