@@ -74,6 +74,12 @@ def assert_same_bits(actual, expected):
         assert actual == expected
 
 
+def compiled_backward(loss):
+    """The backward pass of an eager forward pass, under compiled autograd."""
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="aot_eager")()
+
+
 class Guarded:
     """Makes views at any offset into buffers whose other elements must not change."""
 

@@ -194,10 +194,10 @@ def test_fx_gets_torchs_operators():
     assert_same_bits(torch.fx.symbolic_trace(fused(stock))(x), stock(x))
 
 
-def test_nested_tensors_get_torchs_operator():
+def test_nested_tensors():
     stock = randomized(nn.LayerNorm(8))
     x = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(3, 8)], layout=torch.jagged)
-    assert_same_bits(fused(stock)(x).values(), stock(x).values())
+    assert_close(fused(stock)(x).values(), stock(x).values(), operations=32)
 
 
 def test_does_not_import_transformers(tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_close, assert_same_bits, needs_gpu
+from support import assert_close, assert_same_bits, compiled_backward, needs_gpu
 
 from apex import ops
 
@@ -57,6 +57,14 @@ def test_compiles_once_for_all_row_counts(device, name):
         inputs = sample(device, rows)
         assert_same_bits(*(value_and_gradient(f, inputs) for f in (compiled, Call(name))))
     assert ["ops.apex." in graph.code for graph in graphs] == [True]
+
+
+@each_function
+def test_compiled_autograd(device, name):
+    inputs = sample(device)
+    expected = value_and_gradient(Call(name), inputs)[1]
+    compiled_backward(Call(name)(*inputs))
+    assert_same_bits(inputs[0].grad, expected)
 
 
 @pytest.mark.parametrize("reduction", [0, 1])

@@ -67,14 +67,13 @@ def _torch_dtype(input: Tensor, widening_devices: tuple[str, ...]) -> torch.dtyp
     return torch.float32 if widens and input.device.type in widening_devices else input.dtype
 
 
-def _only_torch_takes(input: Tensor) -> bool:
-    """A proxy of torch.fx, or the nested tensor that ``nn.TransformerEncoder`` makes."""
-    return not isinstance(input, Tensor) or input.is_nested
+def _is_fx_proxy(input: Tensor) -> bool:
+    return not isinstance(input, Tensor)
 
 
 class ApexLayerNorm(SwappedNorm, nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
-        if torch.jit.is_scripting() or _only_torch_takes(input):  # type: ignore[attr-defined]
+        if torch.jit.is_scripting() or _is_fx_proxy(input):  # type: ignore[attr-defined]
             return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
         dtype = _torch_dtype(input, _LAYER_NORM_WIDENS)
         return self._normalize(
@@ -84,7 +83,7 @@ class ApexLayerNorm(SwappedNorm, nn.LayerNorm):
 
 class ApexRMSNorm(SwappedNorm, nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        if torch.jit.is_scripting() or _only_torch_takes(x):  # type: ignore[attr-defined]
+        if torch.jit.is_scripting() or _is_fx_proxy(x):  # type: ignore[attr-defined]
             return F.rms_norm(x, self.normalized_shape, self.weight, self.eps)
         dtype = _torch_dtype(x, _RMS_NORM_WIDENS)
         return self._normalize(x, self.weight, None, self.normalized_shape, self.eps, dtype)

@@ -1,18 +1,25 @@
 """The one way into the norm kernels, for every module, function and adapter."""
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 from torch.compiler import is_compiling
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from apex import _C
 from apex._routing import is_autocast_on, needs_standard_operators
+from apex.normalization._nested import on_components
 from apex.normalization._standard import decomposed, output_dtype, resolve_eps
 
 Shape = Sequence[int]
+
+
+def as_size(shape: int | Iterable[int]) -> Size:
+    """Of Python's own integers: `np.prod` gives a width as numpy's."""
+    return Size([operator.index(n) for n in (shape if isinstance(shape, Iterable) else [shape])])
 
 
 def normalize(
@@ -49,9 +56,9 @@ def normalize(
         )
         return results
 
-    if type(input) is not Tensor and hasattr(input, "placements"):
-        from apex.normalization._sharded import on_shards  # DTensor is slow to import
-
+    if type(shape) is not Size:
+        shape = as_size(shape)
+    if input.is_nested or (type(input) is not Tensor and hasattr(input, "placements")):
         local = partial(
             normalize,
             shape=shape,
@@ -62,6 +69,10 @@ def normalize(
             mixed=mixed,
             autocast=autocast,
         )
+        if input.is_nested:
+            return on_components(local, shape, input, weight, bias, residual)
+        from apex.normalization._sharded import on_shards  # DTensor is slow to import
+
         return on_shards(local, len(shape), input, weight, bias, residual)  # type: ignore[arg-type]
 
     dtype = output_dtype(input, weight, mixed)

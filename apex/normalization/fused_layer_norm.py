@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.types import Device
 
-from apex.normalization._dispatch import normalize
+from apex.normalization._dispatch import as_size, normalize
 from apex.normalization._functional import (
     FusedLayerNormAffineFunction,
     FusedLayerNormAffineMixedDtypesFunction,
@@ -45,11 +45,6 @@ __all__ = [
     "mixed_dtype_fused_layer_norm_affine",
     "mixed_dtype_fused_rms_norm_affine",
 ]
-
-
-def _size(normalized_shape: int | Sequence[int]) -> torch.Size:
-    is_sequence = isinstance(normalized_shape, Sequence)
-    return torch.Size(normalized_shape if is_sequence else [normalized_shape])  # type: ignore[arg-type, list-item]
 
 
 class _FusedNorm(nn.Module):
@@ -114,7 +109,7 @@ class FusedLayerNorm(_FusedNorm, nn.LayerNorm):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        shape = _size(normalized_shape)
+        shape = as_size(normalized_shape)
         nn.LayerNorm.__init__(self, shape, eps, elementwise_affine, bias, device, dtype)
         self.normalized_shape = shape
         self.memory_efficient = memory_efficient
@@ -141,7 +136,7 @@ class FusedRMSNorm(_FusedNorm, nn.RMSNorm):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        shape = _size(normalized_shape)
+        shape = as_size(normalized_shape)
         nn.RMSNorm.__init__(self, shape, eps, elementwise_affine, device, dtype)
         self.normalized_shape = shape
         self.memory_efficient = memory_efficient

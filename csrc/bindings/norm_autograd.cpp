@@ -23,25 +23,30 @@ OptionalTensor if_defined(const Tensor& tensor) {
 struct Saved {
   void store(AutogradContext& context) const {
     context.save_for_backward({values, rstd, mean, weight, bias});
-    context.saved_data["options"] = c10::ivalue::Tuple::create(
-        {at::IntArrayRef(shape), eps, centered, zero_centered, from_output, x_type, residual_type});
+    // Compiled autograd hashes these, and cannot hash a list.
+    std::vector<c10::IValue> options{eps,         centered, zero_centered,
+                                     from_output, x_type,   residual_type};
+    options.insert(options.end(), shape.begin(), shape.end());
+    context.saved_data["options"] = c10::ivalue::Tuple::create(std::move(options));
   }
 
   static Saved load(AutogradContext& context) {
     const variable_list tensors = context.get_saved_variables();
     const auto options = context.saved_data["options"].toTupleRef().elements().asArrayRef();
+    at::DimVector shape;
+    for (const c10::IValue& size : options.slice(6)) shape.push_back(size.toInt());
     return {tensors[0],
             tensors[1],
             tensors[2],
             tensors[3],
             tensors[4],
-            options[0].toDimVector(),
-            options[1].toDouble(),
+            std::move(shape),
+            options[0].toDouble(),
+            options[1].toBool(),
             options[2].toBool(),
             options[3].toBool(),
-            options[4].toBool(),
-            options[5].toScalarType(),
-            options[6].toOptional<ScalarType>()};
+            options[4].toScalarType(),
+            options[5].toOptional<ScalarType>()};
   }
 
   Tensor values;  // what was normalised, or y if from_output
