@@ -8,7 +8,7 @@ from apex._distributed import GradNormGroup
 
 _Lists: TypeAlias = Sequence[Sequence[Tensor]]
 _Scalar: TypeAlias = float | Tensor
-_Operand: TypeAlias = _Scalar | Sequence[float] | Sequence[Tensor]
+_Operand: TypeAlias = _Scalar | Iterable[float] | Iterable[Tensor]
 
 has_cuda: bool
 BLOCK_SIZE: int
@@ -130,10 +130,10 @@ def foreach_abs_(tensors: Iterable[Tensor], /) -> None: ...
 def foreach_add_(tensors: Iterable[Tensor], other: _Operand, alpha: float, /) -> None: ...
 def foreach_mul_(tensors: Iterable[Tensor], other: _Operand, /) -> None: ...
 def foreach_lerp_(
-    tensors: Iterable[Tensor], ends: Sequence[Tensor], weight: _Operand, /
+    tensors: Iterable[Tensor], ends: Iterable[Tensor], weight: _Operand, /
 ) -> None: ...
 def foreach_copy_(
-    tensors: Iterable[Tensor], sources: Sequence[Tensor], non_blocking: bool, /
+    tensors: Iterable[Tensor], sources: Iterable[Tensor], non_blocking: bool, /
 ) -> None: ...
 
 foreach_exp_ = foreach_abs_

@@ -179,6 +179,15 @@ def test_a_tensor_that_is_listed_twice_changes_twice(device):
     assert x.unique().tolist() == [12]
 
 
+def test_any_iterable_is_a_list(device):
+    average, model = (torch.nn.Linear(3, 2, device=device).requires_grad_(False) for _ in "am")
+    foreach.copy_(average.parameters(), model.state_dict().values())
+    foreach.mul_(average.parameters(), range(3, 5))
+    foreach.sub_(average.parameters(), model.parameters(), alpha=2)
+    assert_close(average.weight, model.weight)
+    assert_close(average.bias, 2 * model.bias)
+
+
 def test_autograd(device):
     weight = torch.ones(3, device=device, requires_grad=True)
     with pytest.raises(RuntimeError, match=r"tensors\[0\] is a leaf that requires grad"):

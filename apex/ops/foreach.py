@@ -3,7 +3,7 @@
 Tensors in a list may differ in dtype, layout and device. The maths is in at least fp32.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar, cast
 
 import torch
@@ -14,7 +14,7 @@ from apex import _C
 __all__ = ["abs_", "add_", "copy_", "div_", "exp_", "lerp_", "mul_", "remainder_", "sub_"]
 
 # One number or 0-dim tensor for all, or a number or a tensor for each.
-Operand: TypeAlias = float | Tensor | Sequence[float] | Sequence[Tensor]
+Operand: TypeAlias = float | Tensor | Iterable[float] | Iterable[Tensor]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -65,12 +65,12 @@ def remainder_(tensors: Iterable[Tensor], other: Operand) -> None:
 
 
 @_eager
-def lerp_(tensors: Iterable[Tensor], ends: Sequence[Tensor], weight: Operand) -> None:
+def lerp_(tensors: Iterable[Tensor], ends: Iterable[Tensor], weight: Operand) -> None:
     """``x += weight * (end - x)``, as in a moving average of weights."""
     _C.foreach_lerp_(tensors, ends, weight)
 
 
 @_eager
-def copy_(tensors: Iterable[Tensor], sources: Sequence[Tensor], non_blocking: bool = False) -> None:
+def copy_(tensors: Iterable[Tensor], sources: Iterable[Tensor], non_blocking: bool = False) -> None:
     """``x = source``, in the dtype of x."""
     _C.foreach_copy_(tensors, sources, non_blocking)

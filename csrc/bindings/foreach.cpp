@@ -19,7 +19,8 @@ class Argument {
  public:
   Argument(handle object, const char* name, int64_t length)
       : name(name), object_(object), shared_(as_tensor(object)) {
-    if (!PyList_Check(object.ptr()) && !PyTuple_Check(object.ptr())) return;
+    // A failed iter() costs an exception, so the usual number is ruled out first.
+    if (shared_ || PyFloat_Check(object.ptr()) || !py::isinstance<py::iterable>(object)) return;
     items_.emplace(object);
     TORCH_CHECK_VALUE(items_->size() == length, name, " has ", items_->size(),
                       " items, but there are ", length, " tensors");
