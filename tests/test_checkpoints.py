@@ -244,13 +244,14 @@ def test_hooks_see_the_saved_and_the_loaded_form():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_rollback_of_the_groups_count_reaches_the_params(device, kind):
+def test_a_rollback_of_the_groups_count_reaches_only_the_params_of_adam(device, kind):
     optimizer = build(kind, random_params(device))
     train(optimizer, range(4))
     saved = optimizer.state_dict()
     saved["param_groups"][0]["step"] = 2
     optimizer.load_state_dict(saved)
-    assert [state["step"].item() for state in optimizer.state.values()] == [2] * 3
+    expected = 2 if isinstance(optimizer, optimizers.FusedAdam) else 4
+    assert [state["step"].item() for state in optimizer.state.values()] == [expected] * 3
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -179,11 +179,12 @@ def test_groups_of_each_format_step_as_they_would_alone(device):
     params = [random_params(device, [(2100,), (5,)]) for _ in formats]
     params[0].append(torch.randn(9, device=device, dtype=torch.float64))
     alone = [
-        build("Adam", copy.deepcopy(p), state_dtype=d) for p, d in zip(params, formats, strict=True)
+        build("AdamW", copy.deepcopy(p), state_dtype=d)
+        for p, d in zip(params, formats, strict=True)
     ]
     groups = [{"params": p, "state_dtype": d} for p, d in zip(params, formats, strict=True)]
     groups[0]["amsgrad"] = alone[0].param_groups[0]["amsgrad"] = True
-    together = build("Adam", groups)
+    together = build("AdamW", groups)
     twins = [p for optimizer in alone for p in optimizer._params]
     for _ in range(3):
         for p, twin in zip(together._params, twins, strict=True):

@@ -75,6 +75,28 @@ def test_bad_options_are_named(kind, options, error):
         build(kind, random_params("cpu"), **options)
 
 
+@pytest.mark.parametrize(
+    ("kind", "option"),
+    [
+        ("SGD", "maximize"),
+        ("SGD", "decoupled_weight_decay"),
+        ("Adam", "amsgrad"),
+        ("Adagrad", "lr_decay"),
+        ("AdamW", "differentiable"),
+    ],
+)
+def test_a_group_cannot_ask_for_a_formula_that_the_class_lacks(kind, option):
+    with pytest.raises(ValueError, match=f"a param group has {option}=True"):
+        build(kind, [{"params": random_params("cpu"), "weight_decay": 0.1, option: True}])
+
+
+def test_takes_the_groups_of_a_torch_optimizer_with_the_same_formula():
+    groups = torch.optim.Adam(random_params("cpu"), lr=0.5, weight_decay=0.1).param_groups
+    with pytest.raises(ValueError, match="has adam_w_mode=True"):
+        optimizers.FusedAdam(groups)
+    assert optimizers.FusedAdam(groups, adam_w_mode=False).param_groups[0]["lr"] == 0.5
+
+
 def test_a_group_cannot_have_a_limit_of_its_own():
     with pytest.raises(ValueError, match="max_grad_norm spans all groups"):
         build("Adam", [{"params": random_params("cpu"), "max_grad_norm": 1.0}])

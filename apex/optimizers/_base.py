@@ -15,6 +15,8 @@ Loss = TypeVar("Loss")
 StepKernel = Callable[
     [Optimizer, Tensor | None, Tensor | None], tuple[Tensor | None, Tensor | None]
 ]
+# torch.optim's options that only an optimizer with a default for them can honour.
+_FORMULA_KEYS = ("amsgrad", "maximize", "lr_decay", "differentiable")
 
 
 def _check_options(group: Group) -> None:
@@ -40,9 +42,12 @@ class FusedOptimizer(Optimizer):
 
     _kernel: ClassVar[StepKernel]
     _layout: ClassVar[StateLayout]
-    # Attributes that change the formula, by the key under which a checkpoint records each.
+    # Attributes that change the formula, by the key under which a checkpoint records each. They
+    # are set before __init__ adds the groups.
     _modes: ClassVar[Mapping[str, str]]
     _needs_whole_tensors: ClassVar[bool] = False
+    # A load that turns a group's count back lowers its params' counts too.
+    _rolls_back_by_group: ClassVar[bool] = False
 
     grad_norm: Tensor | None = None
     _skipped: Tensor | None = None
@@ -106,10 +111,24 @@ class FusedOptimizer(Optimizer):
     def _check_group(self, group: Group) -> None:
         _check_options(group)
         self._check_state_dtype(group)
+        self._refuse_another_formula(group, "a param group")
         # NVIDIA's LAMB has the key in every group, and ignores it there.
         is_stray = "max_grad_norm" not in self.defaults and group.get("max_grad_norm") is not None
         if is_stray and group["max_grad_norm"] != self.max_grad_norm:
             raise ValueError("max_grad_norm spans all groups: give it to the optimizer")
+
+    def _refuse_another_formula(self, group: Group, source: str) -> None:
+        name = type(self).__name__
+        for key in _FORMULA_KEYS:
+            if group.get(key) and key not in self.defaults:
+                raise ValueError(f"{source} has {key}={group[key]}, which {name} cannot honour")
+        for key, option in self._modes.items():
+            is_moot = key == "decoupled_weight_decay" and not group.get("weight_decay")
+            if key in group and not is_moot and group[key] != bool(getattr(self, option)):
+                setting = f"has {option}" if option in vars(self) else f"always has {key}"
+                raise ValueError(
+                    f"{source} has {key}={group[key]}, but this {name} {setting}={not group[key]}"
+                )
 
     def _check_state_dtype(self, group: Group) -> None:
         """Also called from C++, since a group's options can change between steps."""

@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 
 # torch.optim's choices of implementation, which do not change the result.
 _IMPLEMENTATION_KEYS = ("foreach", "fused", "capturable")
-# torch.optim's options that only an optimizer with a default for them can honour.
-_FORMULA_KEYS = ("amsgrad", "maximize", "lr_decay")
 # Options that only torch.optim's Adam and AdamW, Adagrad, and SGD have.
 _TORCH_SIGNATURES = {"amsgrad", "lr_decay", "nesterov"}
 _MASTER_KEYS = tuple(key for key, _ in MASTERS.values())
@@ -41,8 +39,7 @@ def convert(optimizer: FusedOptimizer, saved: StateDict) -> StateDict:
         optimizer._upgrade_group(group, states)
         _convert_group(optimizer, group, current, states)
         groups.append(group)
-        if int(group["step"]) < int(current.get("step", 0)):
-            # Megatron rolls back by giving us our own state again, under the saved group's count.
+        if optimizer._rolls_back_by_group and int(group["step"]) < int(current.get("step", 0)):
             for entries in states:
                 if "step" in entries:
                     entries["step"] = min(float(entries["step"]), float(group["step"]))
@@ -73,30 +70,14 @@ def _convert_group(
 
 
 def _check_formula(optimizer: FusedOptimizer, group: Group) -> None:
-    name = type(optimizer).__name__
-    for key in (*(k for k in _FORMULA_KEYS if k not in optimizer.defaults), "differentiable"):
-        if group.get(key):
-            raise ValueError(f"the checkpoint has {key}={group[key]}, which {name} cannot honour")
-
-    if "foreach" in group and not group.keys() & _TORCH_SIGNATURES:
+    is_torchs = "foreach" in group
+    if is_torchs and not group.keys() & _TORCH_SIGNATURES:
         raise ValueError(
             "of torch.optim's checkpoints, only Adam's, AdamW's, Adagrad's, SGD's and Muon's load"
         )
-
-    modes = dict(group)
-    if "foreach" in group and "betas" not in group:
-        modes["decoupled_weight_decay"] = False  # torch's SGD and Adagrad know no other kind
-    if not group.get("weight_decay"):
-        modes.pop("decoupled_weight_decay", None)
-    for key, option in optimizer._modes.items():
-        ours = bool(getattr(optimizer, option))
-        if modes.get(key, ours) != ours:
-            is_fixed = option not in vars(optimizer)
-            setting = f"always has {key}" if is_fixed else f"has {option}"
-            raise ValueError(
-                f"the checkpoint was trained with {key}={modes[key]}, "
-                f"but this {name} {setting}={ours}"
-            )
+    if is_torchs and "betas" not in group:  # its SGD and Adagrad know no other kind of decay
+        group = {**group, "decoupled_weight_decay": False}
+    optimizer._refuse_another_formula(group, "the checkpoint")
 
 
 def _convert_state(

@@ -35,8 +35,8 @@ class FusedAdagrad(FusedOptimizer):
         grad_norm_group: GradNormGroup = None,
     ) -> None:
         defaults = dict(lr=lr, eps=eps, weight_decay=weight_decay)
+        self.adagrad_w_mode = int(adagrad_w_mode)
         super().__init__(
             params, defaults, max_grad_norm, grad_norm_group, master_weights, capturable
         )
-        self.adagrad_w_mode = int(adagrad_w_mode)
         self.set_grad_none = set_grad_none

@@ -36,6 +36,8 @@ class FusedAdam(_Adam):
         eps_inside_sqrt: Divide by ``sqrt(v + eps)`` instead of ``sqrt(v) + eps``.
     """
 
+    # Megatron rolls back by giving us our own state again, under the saved group's count.
+    _rolls_back_by_group = True
     # For subclasses that run a step of their own, as fairseq's does.
     multi_tensor_adam = staticmethod(_C.multi_tensor_adam)
     multi_tensor_adam_capturable = staticmethod(_C.multi_tensor_adam_capturable)
@@ -64,6 +66,8 @@ class FusedAdam(_Adam):
         defaults = dict(
             lr=lr, bias_correction=bias_correction, betas=betas, eps=eps, weight_decay=weight_decay
         )
+        self.adam_w_mode = int(adam_w_mode)
+        self.eps_inside_sqrt = eps_inside_sqrt
         super().__init__(
             params,
             defaults,
@@ -73,8 +77,6 @@ class FusedAdam(_Adam):
             capturable,
             state_dtype,
         )
-        self.adam_w_mode = int(adam_w_mode)
-        self.eps_inside_sqrt = eps_inside_sqrt
         self.set_grad_none = set_grad_none
 
     @cached_property

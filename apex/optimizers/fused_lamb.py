@@ -55,6 +55,8 @@ class FusedLAMB(FusedOptimizer):
             grad_averaging=grad_averaging,
             max_grad_norm=max_grad_norm,
         )
+        self.adam_w_mode = int(adam_w_mode)
+        self.use_nvlamb = use_nvlamb
         super().__init__(
             params,
             defaults,
@@ -64,8 +66,6 @@ class FusedLAMB(FusedOptimizer):
             capturable,
             state_dtype,
         )
-        self.adam_w_mode = int(adam_w_mode)
-        self.use_nvlamb = use_nvlamb
         self.set_grad_none = set_grad_none
 
     @property

@@ -56,10 +56,10 @@ class FusedNovoGrad(FusedOptimizer):
             norm_type=norm_type,
             init_zero=init_zero,
         )
+        self.reg_inside_moment = reg_inside_moment
         super().__init__(
             params, defaults, max_grad_norm, grad_norm_group, master_weights, capturable
         )
-        self.reg_inside_moment = reg_inside_moment
         self.set_grad_none = set_grad_none
 
     def _upgrade_group(self, group: Group, states: list[State]) -> None:

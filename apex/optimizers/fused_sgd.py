@@ -51,6 +51,7 @@ class FusedSGD(FusedOptimizer):
             weight_decay=weight_decay,
             nesterov=nesterov,
         )
+        self.wd_after_momentum = wd_after_momentum
         super().__init__(
             params,
             defaults,
@@ -60,7 +61,6 @@ class FusedSGD(FusedOptimizer):
             capturable,
             state_dtype,
         )
-        self.wd_after_momentum = wd_after_momentum
         self.materialize_master_grads = materialize_master_grads
         self.set_grad_none = set_grad_none
         self.most_recent_scale = 1.0

@@ -109,7 +109,8 @@ class ParamWalk {
     for (int64_t g = 0, i = repeat - addresses_.begin();; ++g) {
       const ParamGroup group(groups[g], g);
       TORCH_CHECK(i >= group.params().size(), group.param_name(i),
-                  " is listed twice, or shares memory with another param");
+                  " is listed twice, or shares memory with another param. To tie weights, "
+                  "give both modules one Parameter, and again after load_state_dict(assign=True)");
       i -= group.params().size();
     }
   }
