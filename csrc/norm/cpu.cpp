@@ -39,12 +39,14 @@ template <class T>
 struct Affine {
   Affine(Isa isa, const Problem& problem) : buffers(isa, problem.width, 2) {
     simd::run(isa, [&] {
-      const T* weight = buffers.window(0, {problem.weight}, 0).load();
-      const T offset = problem.scale_offset();
-      simd::for_each(problem.width,
-                     [&, out = buffers[0]](int64_t i) { out[i] = weight[i] + offset; });
-      scale = buffers[0];
+      scale = buffers.window(0, {problem.weight}, 0).load();
       bias = buffers.window(1, {problem.bias}, 0).load();
+      const T offset = problem.scale_offset();
+      if (offset == 0) return;
+      simd::for_each(problem.width, [offset, weight = scale, out = buffers[0]](int64_t i) {
+        out[i] = weight[i] + offset;
+      });
+      scale = buffers[0];
     });
   }
 
@@ -214,17 +216,18 @@ void run(const Cpu& cpu, const Backward& problem) {
   dispatch_math(problem.dy.dtype, [&]<class T>(Type<T>) {
     const int64_t width = problem.width;
     const Affine<T> affine(cpu.isa, problem);
-    const int64_t block_rows = std::max({ceil_div(problem.rows, kMaxRowBlocks), kMinRowsPerBlock,
-                                         ceil_div(kMinElementsPerThread, width)});
-    const int64_t blocks = ceil_div(problem.rows, block_rows);
+    const int64_t most_rows = std::max({ceil_div(problem.rows, kMaxRowBlocks), kMinRowsPerBlock,
+                                        ceil_div(kMinElementsPerThread, width)});
+    const int64_t blocks = ceil_div(problem.rows, most_rows);
+    const auto first_row = [&](int64_t block) { return problem.rows * block / blocks; };
     T* partials = cpu.scratch.allocate<T>(blocks * 2 * width);
     cpu.parallel_for(blocks, 1, [&](int64_t begin, int64_t end) {
       const RowBuffers<T> buffers(cpu.isa, width, 2);
       std::fill(partials + begin * 2 * width, partials + end * 2 * width, T{0});
       simd::run(cpu.isa, [&] {
-        for (int64_t row = begin * block_rows; row < std::min(end * block_rows, problem.rows);
-             ++row) {
-          backward_row(problem, affine, buffers, row, partials + row / block_rows * 2 * width);
+        for (int64_t block = begin; block < end; ++block) {
+          for (int64_t row = first_row(block), last = first_row(block + 1); row < last; ++row)
+            backward_row(problem, affine, buffers, row, partials + block * 2 * width);
         }
       });
     });
