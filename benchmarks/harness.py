@@ -57,6 +57,10 @@ def level_with_peers(result: Result) -> float:
     return result.peer_limit(1 / 1.03, slack=2)
 
 
+def within_host_allowance(result: Result) -> float:
+    return result.peer_limit(1 / 1.15)
+
+
 @dataclass
 class Case:
     """

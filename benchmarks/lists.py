@@ -97,6 +97,18 @@ FOREACH = {
 }
 
 
+# Mixed precision: the bytes that an element moves, and which lists stay in fp32 beside 16-bit ones.
+MIXED = {
+    "amp_C scale": (6, {1}),
+    "amp_C axpby": (10, {1, 2}),
+    "amp_C l2norm_scale": (6, {1}),
+    "amp_C adam_capturable_master": (30, {2, 3, 4}),
+    "foreach add_": (10, {0}),
+    "foreach lerp_": (10, {0}),
+    "foreach copy_": (6, {1}),
+}
+
+
 def torch_foreach(name: str) -> Callable:
     if name == "remainder_":  # torch has no such list form
         return lambda *lists: [x.remainder_(y) for x, y in zip(*lists, strict=True)]
@@ -116,10 +128,23 @@ def operations() -> Iterator[tuple[str, int, int, Callable, Callable | None]]:
     yield "apex_C flatten", 1, 2, lambda _, x: apex_C.flatten(*x), lambda _, x: flatten(*x)
 
 
+def precisions(name: str, count: int, accesses: int) -> Iterator[tuple[str, list, int]]:
+    """A label, each list's dtype, and the bytes that an element moves."""
+    for label, dtype in DTYPES.items():
+        yield label, [dtype] * count, accesses * dtype.itemsize
+        if name in MIXED and dtype.itemsize == 2:
+            moved, wide = MIXED[name]
+            yield (
+                f"{label}+fp32",
+                [torch.float if k in wide else dtype for k in range(count)],
+                moved,
+            )
+
+
 def set_up(
-    run: Callable, check: Callable | None, count: int, model: TensorSet, device: str, dtype
+    run: Callable, check: Callable | None, dtypes: list, model: TensorSet, device: str
 ) -> Call:
-    lists = [[x.add_(1) for x in model.tensors(device, dtype)] for _ in range(count)]
+    lists = [[x.add_(1) for x in model.tensors(device, dtype)] for dtype in dtypes]
     one = torch.ones((), device=device)
     constants = SimpleNamespace(
         flag=torch.zeros(1, dtype=torch.int32, device=device),
@@ -132,17 +157,20 @@ def set_up(
         check(SimpleNamespace(one=one, steps=[one]), expected)
         run(constants, lists)
         for tensors, (wanted,) in zip(lists, expected, strict=True):
-            torch.testing.assert_close(tensors[-1], wanted.to(dtype))
+            torch.testing.assert_close(tensors[-1], wanted.to(tensors[-1].dtype))
     return partial(run, constants, lists)
 
 
 def cases(device: str) -> Iterator[Case]:
-    everything = itertools.product(operations(), DTYPES.items(), ("speck", "vit"))
-    for (name, count, accesses, ours, theirs), (label, dtype), model in everything:
-        inputs = count, CORNERS[model], device, dtype
-        contenders = {"apex": partial(set_up, ours, theirs, *inputs)}
-        if theirs:
-            contenders["torch"] = partial(set_up, theirs, None, *inputs)
-        floor_bytes = accesses * dtype.itemsize * CORNERS[model].elements
-        name = f"sweep lists {name} {label} {model}"
-        yield Case(name, contenders, floor_bytes, limit=level_with_peers)
+    for name, count, accesses, ours, theirs in operations():
+        forms = itertools.product(precisions(name, count, accesses), ("speck", "vit"))
+        for (label, dtypes, moved), model in forms:
+            inputs = dtypes, CORNERS[model], device
+            contenders = {"apex": partial(set_up, ours, theirs, *inputs)}
+            if theirs:
+                contenders["torch"] = partial(set_up, theirs, None, *inputs)
+            title, floor_bytes = (
+                f"sweep lists {name} {label} {model}",
+                moved * CORNERS[model].elements,
+            )
+            yield Case(title, contenders, floor_bytes, limit=level_with_peers)

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 from apex.normalization import FusedLayerNorm, FusedRMSNorm
-from benchmarks.harness import Call, Case, Result, level_with_peers
+from benchmarks.harness import Call, Case, Result, level_with_peers, within_host_allowance
 from tests import reference
 
 EPS = 1e-5
@@ -208,7 +208,7 @@ def cases(device: str) -> Iterator[Case]:
     for centered, shape, backward in itertools.product(kinds, TARGETS, passes):
         yield device_case(Workload(centered, *shape, backward))
     decoding = Workload(True, 8, 4096)
-    on_host = dict(limit=partial(Result.peer_limit, speedup=1 / 1.15), takes_turns=True)
+    on_host = dict(limit=within_host_allowance, takes_turns=True)
     yield case(decoding, device, "host ", **on_host)
     yield case(replace(decoding, backward=True, layers=32), device, "host 32 x ", **on_host)
 

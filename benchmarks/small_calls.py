@@ -13,12 +13,11 @@ from apex import normalization, ops
 from apex.contrib.layer_norm import FastLayerNorm
 from apex.contrib.xentropy import SoftmaxCrossEntropyLoss
 from apex.normalization import fused_layer_norm as functional
-from benchmarks.harness import DTYPES, Call, Case, Result
+from benchmarks.harness import DTYPES, Call, Case, within_host_allowance
 
 EPS = 1e-5
 # A decoding step, the tokens that reach one expert, and a batch for ViT-S.
 SHAPES = [(1, 2048), (37, 1024), (8 * 197, 384)]
-HOST_ALLOWANCE = 1.15  # times torch's time
 
 
 def modules(*classes: type) -> list[Callable]:
@@ -104,7 +103,6 @@ def set_up(bind: Callable, check: Callable | None, shape, dtype, device: str, ba
 
 
 def cases(device: str) -> Iterator[Case]:
-    limit = partial(Result.peer_limit, speedup=1 / HOST_ALLOWANCE)
     for name, (ours, theirs) in (DIFFERENTIABLE | FORWARD_ONLY).items():
         passes = (False, True) if name in DIFFERENTIABLE else (False,)
         for shape, (label, dtype), backward in itertools.product(SHAPES, DTYPES.items(), passes):
@@ -115,6 +113,6 @@ def cases(device: str) -> Iterator[Case]:
                     "apex": partial(set_up, ours, theirs, *inputs),
                     "torch": partial(set_up, theirs, None, *inputs),
                 },
-                limit=limit,
+                limit=within_host_allowance,
                 takes_turns=True,
             )
