@@ -131,18 +131,6 @@ def test_a_subclass_with_its_own_step_gets_unscaled_gradients(device):
     assert new_scaler(FusedGradScaler, device).step(Custom([p])) == 1
 
 
-@pytest.mark.parametrize("when", ["pre", "post"])
-def test_step_hooks_get_unscaled_gradients_and_no_overflow(device, when):
-    p, seen = torch.zeros(3, device=device), []
-    optimizer, scaler = FusedAdam([p]), new_scaler(FusedGradScaler, device)
-    getattr(optimizer, f"register_step_{when}_hook")(lambda *_: seen.append(p.grad.max().item()))
-    for value in (SCALE, torch.inf):
-        p.grad = torch.full_like(p, value)
-        scaler.step(optimizer)
-        scaler.update()
-    assert seen == [1]
-
-
 def test_the_fused_scaler_without_any_gradient(device):
     scaler = new_scaler(FusedGradScaler, device)
     scaler.step(FusedAdam(random_params(device)))

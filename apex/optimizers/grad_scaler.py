@@ -9,23 +9,18 @@ from torch.optim import Optimizer
 from apex.optimizers._base import FusedOptimizer
 
 
-def _runs_only_our_step(optimizer: Optimizer) -> bool:
-    """A subclass's own step or a hook might not know that the gradients are still scaled."""
-    return inspect.unwrap(type(optimizer).step) is FusedOptimizer.step and not (
-        optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    )
-
-
 class FusedGradScaler(GradScaler):
     """A ``GradScaler`` that folds unscaling and the overflow check into a fused optimizer's step.
 
     That step never waits for the GPU, takes fp16 gradients, and leaves the gradients scaled. Clip
-    with the optimizer's ``max_grad_norm``. After ``unscale_``, with step hooks and with any other
-    optimizer, this behaves as torch's scaler does.
+    with the optimizer's ``max_grad_norm``. After ``unscale_``, and with any other optimizer, this
+    behaves as torch's scaler does.
     """
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> float | None:
-        if not (self._enabled and _runs_only_our_step(optimizer)) or args or kwargs:
+        # A subclass's own step might not know that its gradients are still scaled.
+        runs_our_step = inspect.unwrap(type(optimizer).step) is FusedOptimizer.step
+        if not (self._enabled and runs_our_step) or args or kwargs:
             return super().step(optimizer, *args, **kwargs)
         record = self._per_optimizer_states[id(optimizer)]
         if record["stage"] is not OptState.READY:
