@@ -1,3 +1,4 @@
+import collections
 import copy
 import io
 
@@ -231,6 +232,16 @@ def test_placeholder_state_takes_the_count_that_comes_later(device):
     optimizer.load_state_dict(saved)
     train(optimizer, range(1))
     assert optimizer.state[p]["step"] == 1001
+
+
+@pytest.mark.parametrize(("kind", "key"), [("AdamW", "betas"), ("Muon", "ns_coefficients")])
+def test_a_configurations_own_kind_of_list_is_saved_as_a_tuple(kind, key):
+    values = build(kind, params_for(kind, "cpu")).defaults[key]
+    optimizer = build(kind, params_for(kind, "cpu"), **{key: collections.UserList(values)})
+    file = io.BytesIO()
+    torch.save(optimizer.state_dict(), file)
+    file.seek(0)
+    assert torch.load(file, weights_only=True)["param_groups"][0][key] == values
 
 
 def test_hooks_see_the_saved_and_the_loaded_form():

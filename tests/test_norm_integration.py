@@ -118,10 +118,11 @@ def test_nested_tensors(device, cls, layout, with_residual):
         x = nested(x, layout)
         # A jagged tensor adds only to one of its own structure.
         outputs = module(x, x * 2) if with_residual else [module(x)]
-        return [torch.cat((output + x).unbind()) for output in outputs]
+        return [torch.cat((output + x).unbind()) for output in (outputs[0].relu_(), *outputs[1:])]
 
     def whole(x):
-        return [output + x for output in (module(x, x * 2) if with_residual else [module(x)])]
+        outputs = module(x, x * 2) if with_residual else [module(x)]
+        return [output + x for output in (outputs[0].relu(), *outputs[1:])]
 
     for pair in zip(results(by_components, module, x), results(whole, module, x), strict=True):
         assert_close(*pair)

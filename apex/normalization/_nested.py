@@ -27,7 +27,9 @@ def _nested_like(model: Any, rows: Tensor) -> Tensor:
         )
     sizes = model._nested_tensor_size()
     layout = torch._nested_compute_contiguous_strides_offsets(sizes)
-    return torch._nested_view_from_buffer(rows.flatten(), sizes, *layout)
+    view = torch._nested_view_from_buffer(rows.flatten(), sizes, *layout)
+    # Autograd cannot follow a change in place to such a view.
+    return view.clone() if view.requires_grad else view
 
 
 def on_components(

@@ -181,6 +181,9 @@ class FusedOptimizer(Optimizer):
                 group.update({key: bool(getattr(self, name)) for key, name in self._modes.items()})
                 # torch.distributed.checkpoint wants the same keys on both sides, and no dtypes.
                 group["state_dtype"] = str(group.get("state_dtype") or torch.float32)
+                # Hydra gives these as its own kind of list, which torch.load would refuse.
+                for key in group.keys() & {"betas", "ns_coefficients"}:
+                    group[key] = tuple(group[key])
                 # ZeroRedundancyOptimizer copies all our arguments into the groups.
                 group.pop("grad_norm_group", None)
 
