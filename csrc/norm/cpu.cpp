@@ -34,7 +34,9 @@ class RowBuffers {
 };
 
 // The analyser takes it that an operand may be wider than T, and leave its buffer unwritten.
-// NOLINTBEGIN(clang-analyzer-core.UndefinedBinaryOperatorResult)
+// NOLINTBEGIN(clang-analyzer-core.UndefinedBinaryOperatorResult,clang-analyzer-core.CallAndMessage)
+
+// Each thread widens its own, which is quicker than fetching them from another core's cache.
 template <class T>
 struct Affine {
   Affine(Isa isa, const Problem& problem) : buffers(isa, problem.width, 2) {
@@ -130,7 +132,6 @@ void forward_row(const Forward& problem, const Affine<T>& affine, const RowBuffe
   });
   y.store();
 }
-// NOLINTEND(clang-analyzer-core.UndefinedBinaryOperatorResult)
 
 // Adds this row's share of the weight and bias gradients to sums[0 ... 2 * width).
 template <class T>
@@ -182,6 +183,7 @@ void backward_row(const Backward& problem, const Affine<T>& affine, const RowBuf
     copy.store();
   }
 }
+// NOLINTEND(clang-analyzer-core.UndefinedBinaryOperatorResult,clang-analyzer-core.CallAndMessage)
 
 template <class T>
 void store_column_sums(Isa isa, const T* partials, int64_t blocks, int64_t width,
@@ -201,9 +203,9 @@ void store_column_sums(Isa isa, const T* partials, int64_t blocks, int64_t width
 
 void run(const Cpu& cpu, const Forward& problem) {
   dispatch_math(problem.x.dtype, [&]<class T>(Type<T>) {
-    const Affine<T> affine(cpu.isa, problem);
     const int64_t grain = ceil_div(kMinElementsPerThread, problem.width);
     cpu.parallel_for(problem.rows, grain, [&](int64_t begin, int64_t end) {
+      const Affine<T> affine(cpu.isa, problem);
       const RowBuffers<T> buffers(cpu.isa, problem.width, 2);
       simd::run(cpu.isa, [&] {
         for (int64_t row = begin; row < end; ++row) forward_row(problem, affine, buffers, row);
@@ -215,13 +217,13 @@ void run(const Cpu& cpu, const Forward& problem) {
 void run(const Cpu& cpu, const Backward& problem) {
   dispatch_math(problem.dy.dtype, [&]<class T>(Type<T>) {
     const int64_t width = problem.width;
-    const Affine<T> affine(cpu.isa, problem);
     const int64_t most_rows = std::max({ceil_div(problem.rows, kMaxRowBlocks), kMinRowsPerBlock,
                                         ceil_div(kMinElementsPerThread, width)});
     const int64_t blocks = ceil_div(problem.rows, most_rows);
     const auto first_row = [&](int64_t block) { return problem.rows * block / blocks; };
     T* partials = cpu.scratch.allocate<T>(blocks * 2 * width);
     cpu.parallel_for(blocks, 1, [&](int64_t begin, int64_t end) {
+      const Affine<T> affine(cpu.isa, problem);
       const RowBuffers<T> buffers(cpu.isa, width, 2);
       std::fill(partials + begin * 2 * width, partials + end * 2 * width, T{0});
       simd::run(cpu.isa, [&] {
