@@ -29,6 +29,13 @@ def test_every_axis(device, dtype, shape):
         check(x, dim)
 
 
+@needs_gpu
+@pytest.mark.parametrize("length", [115, 397, 1500, 3129])
+def test_enough_rows_for_small_teams(length):
+    x = torch.randn(2**27 // length, length, device="cuda", dtype=torch.bfloat16)
+    assert torch.equal(ops.argmax(x, 1), x.argmax(1))
+
+
 @each_dtype()
 @pytest.mark.parametrize(
     "shape", [(40, 9), (37, 1001), (8, 70_008), (5, 150, 64), (3, 4001, 7)], ids=str

@@ -56,13 +56,16 @@ int forward_packs(const Workload& work, bool has_residual, const Gpu& gpu) {
   // Two keep a short row's accesses together (95% against 89% at width 64). Rows that start inside
   // a sector need that for longer (93% against 80% at 104), if the team is two thirds full.
   if (row_packs <= (ragged ? 16 : 8)) return 2;
-  if (!ragged && row_packs % 2 != 0 && row_packs <= 32 && 3 * row_packs > 4 * threads(2)) return 2;
+  if (row_packs % 2 != 0 && row_packs <= 16 && 3 * row_packs > 4 * threads(2)) return 2;
   // Beside a residual, four already fill the registers.
   if (has_residual) return 4;
   // Eight put off the cluster (96% against 91% at 32768).
   if (row_packs > int64_t{4} * kMaxBlockThreads) return 8;
+  // A ragged row that leaves part of a warp idle does better in half of one (67% against 53% at
+  // 700, on an H200).
+  if (ragged && row_packs > 5 * kWarp / 2 && row_packs <= 7 * kWarp / 2) return 8;
   // Five can spare a team that would be half idle (87% against 64% at 1030).
-  const bool may_take_five = ragged ? threads(5) >= 8 : threads(5) == kWarp;
+  const bool may_take_five = threads(5) >= 8 && (ragged || threads(5) <= kWarp);
   return may_take_five && threads(5) < threads(4) ? 5 : 4;
 }
 

@@ -2,6 +2,8 @@
 // them in a fixed order, so reruns are bitwise equal.
 #pragma once
 
+#include <algorithm>
+
 #include "reduce/pack_run.cuh"
 #include "reduce/short_rows.cuh"
 
@@ -100,11 +102,13 @@ inline constexpr int64_t kWantedBlocks = 2048;
 
 inline Split reducing_split(const Rows& rows) {
   Split split = Split::fitting(rows);
-  // A warp or less needs no barrier, and pays for its reduction once in several batches (91% of the
-  // bandwidth against 87% for argmax over 1000 columns, and 83% against 72% for cross-entropy).
+  // A warp or less needs no barrier, and pays for its reduction once in several batches. These are
+  // the packs in a row from which a team of twice the size was faster, on an H200.
+  constexpr int64_t kDoublings[] = {0, 30, 84, 224, 600};
   constexpr int64_t kMaxWarpPacks = 4096;
-  const int fewer = std::min(split.team_shift, split.team_shift / 2 + 1);
-  if (rows.count << fewer >= kWantedBlocks * kBlockThreads && split.team_shift <= kWarpShift) {
+  const int fewer = std::min<int>(
+      split.team_shift, std::ranges::upper_bound(kDoublings, split.packs(rows)) - kDoublings);
+  if (rows.count << fewer >= kWantedBlocks * kBlockThreads && split.packs(rows) <= kMaxWarpPacks) {
     split.team_shift = fewer;
   } else if (split.team_shift > kWarpShift) {
     const bool warps_suffice = rows.count >= kWantedBlocks && split.packs(rows) <= kMaxWarpPacks;
