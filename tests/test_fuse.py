@@ -198,6 +198,7 @@ def test_nested_tensors():
     stock = randomized(nn.LayerNorm(8))
     x = torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(3, 8)], layout=torch.jagged)
     assert_close(fused(stock)(x).values(), stock(x).values(), operations=32)
+    assert_same_bits(fused(stock)(x).values(), fused(stock)(x.values()))
 
 
 def test_does_not_import_transformers(tmp_path):

@@ -1,7 +1,7 @@
 """The one way into the norm kernels, for every module, function and adapter."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -20,6 +20,13 @@ Shape = Sequence[int]
 def as_size(shape: int | Iterable[int]) -> Size:
     """Of Python's own integers: `np.prod` gives a width as numpy's."""
     return Size([operator.index(n) for n in (shape if isinstance(shape, Iterable) else [shape])])
+
+
+def _without_statistics(
+    run: Callable[..., list[Tensor]], *operands: Tensor | None, residual: Tensor | None
+) -> list[Tensor]:
+    results = run(*operands, residual=residual)
+    return results[:1] if residual is None else [results[0], results[-1]]
 
 
 def normalize(
@@ -59,7 +66,7 @@ def normalize(
     if type(shape) is not Size:
         shape = as_size(shape)
     if input.is_nested or (type(input) is not Tensor and hasattr(input, "placements")):
-        local = partial(
+        on_plain_tensors = partial(
             normalize,
             shape=shape,
             eps=eps,
@@ -69,6 +76,7 @@ def normalize(
             mixed=mixed,
             autocast=autocast,
         )
+        local = partial(_without_statistics, on_plain_tensors)
         if input.is_nested:
             return on_components(local, shape, input, weight, bias, residual)
         from apex.normalization._sharded import on_shards  # DTensor is slow to import

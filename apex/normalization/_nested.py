@@ -47,7 +47,4 @@ def on_components(
             raise RuntimeError("the residual must be nested as the input is")
         residual = _rows(residual, shape)
     results = normalize(_rows(input, shape), weight, bias, residual=residual)
-    return [
-        _nested_like(input, rows)
-        for rows in ([results[0]] if residual is None else [results[0], results[-1]])
-    ]
+    return [_nested_like(input, rows) for rows in results]

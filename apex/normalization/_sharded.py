@@ -40,5 +40,5 @@ def on_shards(
     stride = make_contiguous_strides_for(input.shape)
     return [
         DTensor.from_local(result, mesh, rows, shape=input.shape, stride=stride)
-        for result in ([results[0]] if residual is None else [results[0], results[-1]])
+        for result in results
     ]
