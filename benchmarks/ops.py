@@ -182,7 +182,7 @@ def sweep(device: str) -> Iterator[Case]:
         return limit if device == "cpu" else lambda r: min(limit(r), share(fraction)(r))
 
     for width, dtype in [
-        *itertools.product((2, 7, 21, 47, 64, 100, 172, 397, 1000, 3129, 50257), [BF16]),
+        *itertools.product((2, 7, 21, 47, 64, 100, 127, 172, 255, 397, 1000, 3129, 50257), [BF16]),
         *itertools.product((10, 16, 37, 1000, 32000), [FP32]),
     ]:
         yield argmax((count // width, width), 1, dtype, device, large(0.9))

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/async_copy.cuh"
+#include "core/banks.h"
 #include "reduce/split.cuh"
 
 namespace apex::reduce {
@@ -124,6 +125,7 @@ struct RowBlocks {
     constexpr int kOtherBytes = 16;  // a row's label and statistic, at most
     lead_rows = kLeadBytes / (bytes + kOtherBytes);
     shuffle_mask = bytes % (2 * kPackBytes) == 0 ? 7 : 0;
+    span = are_whole_packs(rows) ? bytes / kPackBytes : span_clear_of_conflicts();
   }
 
   // Calls body(ShortForm).
@@ -167,8 +169,8 @@ struct RowBlocks {
     __syncthreads();
     if constexpr (Form::kTeams) {
       const int member = threadIdx.x & ((1 << team_shift) - 1);
-      const int first = member * steps >> team_shift;
-      const int own = i < count() ? ((member + 1) * steps >> team_shift) - first : 0;
+      const int first = member * span >> team_shift;
+      const int own = i < count() ? min((member + 1) * span >> team_shift, steps) - first : 0;
       use(first_row() + i, Run{staged, skew + i * steps + first, own, first * Run::kStep}, known);
     } else {
       while (i < count()) {
@@ -186,8 +188,27 @@ struct RowBlocks {
   int block_rows;
   int lead_rows;
   int shuffle_mask;
+  int span;  // the steps that a team shares out evenly, which may reach past the row's end
 
  private:
+  // Even shares of a row such as 255 elements all start in the same few banks, which triples the
+  // time. Slightly longer ones move apart.
+  [[nodiscard]] int span_clear_of_conflicts() const {
+    constexpr int kHarmless = 2;
+    const int length = rows.length;
+    const int team = 1 << team_shift;
+    for (int span = length; team > 1 && span <= length + length / 3; span += team) {
+      const auto conflicts = [&](int step) {
+        return bank_conflicts([&](int lane) {
+          const int first = lane % team * span / team;
+          return ((lane >> team_shift) * length + first + step) * size_of(rows.dtype);
+        });
+      };
+      if (conflicts(0) <= kHarmless && conflicts(1) <= kHarmless) return span;
+    }
+    return length;
+  }
+
   // Returns how many elements into its pack the first row starts.
   template <class S>
   __device__ int start_copies(const Staged& staged) const {
