@@ -67,7 +67,6 @@ class Launcher {
 
  private:
   static constexpr int kDefaultSharedBytes = 48 * 1024;
-  static constexpr int kPortableClusterSize = 8;
 
   void set(cudaFuncAttribute attribute, int value) const {
     check(cudaFuncSetAttribute(kernel_, attribute, value));

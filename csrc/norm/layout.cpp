@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "core/backend.h"
+#include "core/banks.h"
 #include "core/portable.h"
 
 namespace apex::norm {
@@ -85,9 +86,9 @@ Candidate backward_candidate(const Workload& work, int shares, int staged_bytes,
   Layout layout = form_team(work, gpu, packs, resident_threads);
   if (shift_period(work) > 1) {
     // Ragged rows need their teams in multiples, so more of them fill the GPU better (70% against
-    // 54% at width 20001).
+    // 54% at width 20001). Larger clusters gain nothing, and only just fit side by side.
     const Layout finer = form_team(work, gpu, packs, half);
-    if (finer.clustered) layout = finer;
+    if (finer.clustered && finer.slices <= kPortableClusterSize) layout = finer;
   }
   // Two blocks that do not wait for each other's barriers beat one (76% against 70% at width 1001).
   if (layout.slices == 1) layout.teams_per_block = teams_that_fill(half, layout, work, gpu);
@@ -105,17 +106,11 @@ bool gains_by_tiles(const Workload& work) {
          (shift_period(work) > 1 || (row_bytes % 32 != 0 && row_bytes < 192));
 }
 
-// The most of a warp's teams whose accesses to a tile meet in one bank of shared memory.
-int bank_conflicts(const TileShape& shape, int spacing, const Workload& work) {
-  constexpr int kBanks = 32;
-  std::array<int, kBanks> teams{};
-  const auto word = [&](int64_t element) { return element * work.element_bytes / 4; };
-  for (int team = 0; team * shape.team_threads < kWarp; ++team) {
-    const int64_t first = shape.row_of(team, spacing) * work.width;
-    for (int64_t i = word(first); i <= word(first + shape.team_threads - 1); ++i)
-      ++teams[i % kBanks];
-  }
-  return std::ranges::max(teams);
+int tile_conflicts(const TileShape& shape, int spacing, const Workload& work) {
+  return bank_conflicts([&](int lane) {
+    const int row = shape.row_of(lane / shape.team_threads, spacing);
+    return (row * work.width + lane % shape.team_threads) * work.element_bytes;
+  });
 }
 
 }  // namespace
@@ -153,8 +148,7 @@ std::optional<Layout> tiled_layout(const Workload& work, bool backward, int stag
   layout.packs = shape->columns;
   layout.teams_per_block = shape->rows();
   layout.row_spacing = std::ranges::min(
-      {1, 2, 4}, {}, [&](int spacing) { return bank_conflicts(*shape, spacing, work); });
-  layout.lead_rows = backward ? 0 : shape->rows();
+      {1, 2, 4}, {}, [&](int spacing) { return tile_conflicts(*shape, spacing, work); });
 
   const auto room_for = [&](int element_bytes) {
     return tile_bytes(shape->rows(), element_bytes * static_cast<int>(work.width));

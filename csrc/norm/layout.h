@@ -14,6 +14,7 @@
 namespace apex::norm {
 
 inline constexpr int kMaxBlockThreads = 512;
+inline constexpr int kPortableClusterSize = 8;
 inline constexpr int kMaxClusterSize = 16;
 inline constexpr int kRegisters = 65536;         // of a multiprocessor
 inline constexpr int kStages = 2;                // rows that a backward team has in flight

@@ -169,15 +169,16 @@ class Tile {
 };
 
 // Runs a block's tiles through kStages buffers. for_inputs(f) and for_outputs(f) call f(tile), and
-// compute(place, stage) reads the former and writes the latter.
-template <class Place, class ForInputs, class Compute, class ForOutputs>
-__device__ void stream_tiles(Place place, int lead, ForInputs for_inputs, Compute compute,
+// compute(place, stage) reads the former and writes the latter. kPrefetches brings one more tile as
+// far as the L2 cache.
+template <bool kPrefetches, class Place, class ForInputs, class Compute, class ForOutputs>
+__device__ void stream_tiles(Place place, ForInputs for_inputs, Compute compute,
                              ForOutputs for_outputs) {
   const auto refill = [&](const Place& next, int stage) {
     if (next.exists()) for_inputs([&](const auto& tile) { tile.fetch(next, stage); });
     commit_copies();
-    if (lead > 0 && thread_in_block() == 0 && next.after(lead).exists())
-      for_inputs([&](const auto& tile) { tile.prefetch(next.after(lead)); });
+    if (kPrefetches && thread_in_block() == 0 && next.after(1).exists())
+      for_inputs([&](const auto& tile) { tile.prefetch(next.after(1)); });
   };
   for (int stage = 0; stage < kStages; ++stage) refill(place.after(stage), stage);
   for (unsigned stage = 0; place.exists(); place = place.after(1), stage = (stage + 1) % kStages) {

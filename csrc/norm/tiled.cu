@@ -55,8 +55,8 @@ __global__ void __maxnreg__(tile_registers(false, sizeof(X), C::kCount))
     for (int k = 0; k < C::kCount; ++k) values[k] = (values[k] - mean) * rstd * scale[k] + bias[k];
     y.write(values);
   };
-  stream_tiles(
-      Place(problem.rows, Order::kAscending), arguments.layout.lead_rows / C::kRows,
+  stream_tiles<true>(
+      Place(problem.rows, Order::kAscending),
       [&](auto visit) {
         visit(x);
         if (problem.residual) visit(residual);
@@ -141,8 +141,8 @@ __global__ void __maxnreg__(tile_registers(true, sizeof(X), C::kCount))
     if (problem.dx) dx.write(h);
     if (has_dx_narrow) dx_narrow.write(h);
   };
-  stream_tiles(
-      first, 0,
+  stream_tiles<false>(
+      first,
       [&](auto visit) {
         visit(saved);
         visit(dy);
