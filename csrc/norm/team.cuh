@@ -30,7 +30,10 @@ class Team {
         source_slot_(threadIdx.y * warps() + lane_among(warps())) {
 #if __CUDA_ARCH__ >= 900
     if (!clustered_) return;
-    if (threadIdx.x < 2) cuda::ptx::mbarrier_init(&shared().arrived[threadIdx.x], 1);
+    // At fixed addresses: racecheck takes a computed one as written by the idle threads too.
+    if (threadIdx.x == 0) {
+      for (uint64_t& barrier : shared().arrived) cuda::ptx::mbarrier_init(&barrier, 1);
+    }
     cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
     cuda::ptx::barrier_cluster_arrive(cuda::ptx::sem_relaxed);
 #endif
