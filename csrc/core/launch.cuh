@@ -67,13 +67,14 @@ struct Grid {
   dim3 threads;
   size_t shared_bytes = 0;
   unsigned cluster_size = 1;  // along x
+  bool overlaps = true;       // with the tail of the kernel before it
 };
 
 class LaunchConfig {
  public:
   LaunchConfig(const Grid& grid, cudaStream_t stream)
       : config_{grid.blocks, grid.threads, grid.shared_bytes, stream, attributes_, 0} {
-    if (runs_hopper_code()) {
+    if (grid.overlaps && runs_hopper_code()) {
       add(cudaLaunchAttributeProgrammaticStreamSerialization)
           .programmaticStreamSerializationAllowed = 1;
     }

@@ -182,8 +182,14 @@ void run_backward(const Cuda& cuda, const Gpu& gpu, const Backward& problem) {
                                             : choose_kernel<X, Y, Form::kFromOutput>(chosen),
                     chosen);
   Layout& layout = launcher.layout;
-  if (layout.clustered)
-    layout.row_blocks = backward_row_blocks(work, 1, launcher.resident_clusters());
+  if (layout.clustered) {
+    const int resident = launcher.resident_clusters();
+    layout.row_blocks = backward_row_blocks(work, 1, resident);
+    // Clusters that share multiprocessors all fit only if the GPU is empty when they are placed.
+    // One that is left over runs after the rest (50% against 69% at width 12290, on an H200).
+    launcher.overlaps =
+        std::min(layout.row_blocks, resident) * layout.slices <= gpu.multiprocessors;
+  }
   if (layout.row_blocks == 1 || (!problem.dweight && !problem.dbias)) return launcher.run(problem);
 
   T* partials = cuda.scratch.allocate<T>(layout.row_blocks * 2 * problem.width);

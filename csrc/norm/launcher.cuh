@@ -64,6 +64,7 @@ class Launcher {
   }
 
   Layout layout;
+  bool overlaps = true;  // see Grid
 
  private:
   static constexpr int kDefaultSharedBytes = 48 * 1024;
@@ -76,7 +77,7 @@ class Launcher {
     return {static_cast<unsigned>(layout.row_blocks * layout.slices),
             dim3(layout.team_threads, layout.teams_per_block),
             static_cast<size_t>(layout.shared_bytes),
-            static_cast<unsigned>(layout.clustered ? layout.slices : 1)};
+            static_cast<unsigned>(layout.clustered ? layout.slices : 1), overlaps};
   }
 
   const Cuda& cuda_;
