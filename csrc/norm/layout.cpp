@@ -107,10 +107,13 @@ bool gains_by_tiles(const Workload& work) {
 }
 
 int tile_conflicts(const TileShape& shape, int spacing, const Workload& work) {
-  return bank_conflicts([&](int lane) {
-    const int row = shape.row_of(lane / shape.team_threads, spacing);
-    return (row * work.width + lane % shape.team_threads) * work.element_bytes;
-  });
+  // Every call pays for this, so a row is found once for its team and not for each lane.
+  std::array<int64_t, kWarp> elements{};
+  for (int team = 0, lane = 0; lane < kWarp; ++team, lane += shape.team_threads) {
+    auto* const first = &elements[lane];
+    std::iota(first, first + shape.team_threads, shape.row_of(team, spacing) * work.width);
+  }
+  return bank_conflicts([&](int lane) { return elements[lane] * work.element_bytes; });
 }
 
 }  // namespace

@@ -200,7 +200,7 @@ struct RowBlocks {
     for (int span = length; team > 1 && span <= length + length / 3; span += team) {
       const auto conflicts = [&](int step) {
         return bank_conflicts([&](int lane) {
-          const int first = lane % team * span / team;
+          const int first = (lane & (team - 1)) * span >> team_shift;
           return ((lane >> team_shift) * length + first + step) * size_of(rows.dtype);
         });
       };
