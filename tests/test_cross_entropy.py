@@ -70,7 +70,9 @@ def check(logits, target, **options):
         (67, 100),
         (70, 127),
         (70, 255),
+        (2000, 9),
         (33, 1000),
+        (5, 4095),
         (4100, 1031),
         (9, 50257),
         (2, 300_001),
@@ -119,15 +121,19 @@ def test_large_logits(device, classes):
     check(logits * 1e30, target, reduction="none")
 
 
+@each_dtype()
 @pytest.mark.parametrize("value", [math.nan, math.inf])
-@pytest.mark.parametrize("classes", [9, 999])
-def test_a_non_finite_logit_spoils_its_own_row_unless_that_is_ignored(device, value, classes):
-    logits, target = batch(4, classes, device)
-    logits[:2, classes // 2] = value
+@pytest.mark.parametrize("classes", [5, 9, 99, 999])
+@pytest.mark.parametrize("column", [0, 4, -1])
+def test_a_non_finite_logit_spoils_its_own_row_unless_that_is_ignored(
+    device, dtype, value, classes, column
+):
+    logits, target = batch(5, classes, device, dtype)
+    logits[[1, 3], column] = value
     losses = ops.cross_entropy(logits.requires_grad_(), target, reduction="none")
     losses.sum().backward()
-    assert losses.isfinite().tolist() == [False, True, True, True]
-    assert logits.grad.isfinite().all(1).tolist() == [False, True, True, True]
+    assert losses.isfinite().tolist() == [True, True, True, False, True]
+    assert logits.grad.isfinite().all(1).tolist() == [True, True, True, False, True]
 
 
 @pytest.mark.parametrize("rows", [0, 3])

@@ -7,15 +7,15 @@
 
 namespace apex {
 
-// The most words that one bank must serve when each lane of a warp reads at byte_of(lane). Only
-// neighbouring lanes may share a word.
-template <class ByteOf>
+// The most words that one bank must serve when each lane reads at byte_of(lane), among the lanes
+// that are served together. Only neighbouring lanes may share a word.
+template <int kWordBytes = 4, class ByteOf>
 int bank_conflicts(ByteOf byte_of) {
-  constexpr int kBanks = 32;
+  constexpr int kBanks = 128 / kWordBytes;
   std::array<int, kBanks> words{};
   int64_t last = -1;
   for (int lane = 0; lane < kBanks; ++lane) {
-    const int64_t word = byte_of(lane) / 4;
+    const int64_t word = byte_of(lane) / kWordBytes;
     if (word != last) ++words[word % kBanks];
     last = word;
   }

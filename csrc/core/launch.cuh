@@ -56,6 +56,13 @@ __device__ __forceinline__ void prefetch_range([[maybe_unused]] const void* addr
 #endif
 }
 
+template <class T>
+__device__ __forceinline__ T* dynamic_shared() {
+  // Copies into memory that is off the cache lines' grid fetch their sectors twice.
+  extern __shared__ __align__(128) uint4 shared_memory[];
+  return reinterpret_cast<T*>(shared_memory);
+}
+
 inline unsigned block_count(int64_t blocks) {
   if (!std::in_range<int>(blocks))
     throw std::length_error("apex: too many elements for one launch");

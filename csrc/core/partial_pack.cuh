@@ -6,6 +6,12 @@
 
 namespace apex {
 
+// The lanes from `begin` up to `end`, which may reach past the pack on either side.
+template <class S>
+__device__ __forceinline__ uint32_t lanes_between(int begin, int end) {
+  return (1U << min(end, int{kPackBytes / sizeof(S)})) - (1U << max(begin, 0));
+}
+
 // Ones in the bytes of `lanes`' elements, over the pack's index-th 32 bits.
 template <class S>
 __device__ __forceinline__ uint32_t bytes_of_lanes(uint32_t lanes, int index) {

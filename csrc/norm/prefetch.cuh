@@ -7,13 +7,6 @@
 
 namespace apex::norm {
 
-template <class T>
-__device__ __forceinline__ T* dynamic_shared() {
-  // Copies into memory that is off the cache lines' grid fetch their sectors twice.
-  extern __shared__ __align__(128) uint4 shared_memory[];
-  return reinterpret_cast<T*>(shared_memory);
-}
-
 __device__ __forceinline__ int block_threads() { return blockDim.x * blockDim.y; }
 __device__ __forceinline__ int thread_in_block() { return threadIdx.y * blockDim.x + threadIdx.x; }
 

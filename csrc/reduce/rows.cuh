@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "reduce/pack_run.cuh"
 #include "reduce/short_rows.cuh"
 
 namespace apex::reduce {

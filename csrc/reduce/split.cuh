@@ -104,7 +104,7 @@ class Slice {
 
   // A bit for each of the row's elements in a pack that it touches.
   [[nodiscard]] __device__ uint32_t lanes(int pack) const {
-    return (1U << min(end_ - pack * kLanes, kLanes)) - (1U << max(begin_ - pack * kLanes, 0));
+    return lanes_between<S>(begin_ - pack * kLanes, end_ - pack * kLanes);
   }
 
  private:

@@ -1,0 +1,241 @@
+// The backward pass, for rows of any layout, for a dense matrix, and for rows of less than a pack.
+#include "loss/cross_entropy.h"
+#include "reduce/short_rows.cuh"
+
+namespace apex::loss {
+namespace {
+
+using reduce::kBatch;
+using reduce::kBlockThreads;
+
+template <class T, class Traversal>
+struct GradientArguments {
+  CrossEntropyBackward problem;
+  Traversal traversal;
+  RowGradient<T> unit{problem};
+};
+
+// All that turns a row's logits into their gradients, in one read of shared memory.
+template <class T>
+struct alignas(kPackBytes) RowTerms {
+  static constexpr int kIgnored = std::numeric_limits<int>::min();
+
+  // Places in the row count from its column `origin`.
+  __device__ static RowTerms of(const CrossEntropyBackward& problem, int64_t row, int64_t origin) {
+    const int64_t label = problem.labels[row];
+    const int64_t place =
+        min(max(label - origin, int64_t{-1}), int64_t{std::numeric_limits<int>::max()});
+    return {Softmax<T>::given(problem.log_sum_exp[row]), problem.upstream_of<T>(row),
+            label == problem.ignore_index ? kIgnored : static_cast<int>(place)};
+  }
+
+  template <class S>
+  __device__ uint4 gradients(const RowGradient<T>& weighted, const uint4& logits, int pack) const {
+    constexpr int kLanes = reduce::Slice<S>::kLanes;
+    if (label_place == kIgnored) return {};
+    const RowGradient<T> gradient = weighted.times(upstream);
+    const int label_lane = label_place - pack * kLanes;
+    T values[kLanes];
+    unpack<S, kLanes>(logits, values);
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) values[i] = gradient(softmax(values[i]), i == label_lane);
+    return apex::pack<S, kLanes>(values);
+  }
+
+  Softmax<T> softmax;
+  T upstream;
+  int label_place;
+};
+
+// A thread takes one batch. Packs follow the gradient's alignment, which the logits may not share.
+template <class S, class T = MathOf<S>>
+__global__ void __launch_bounds__(kBlockThreads)
+    row_gradient_kernel(const __grid_constant__ GradientArguments<T, reduce::Split> arguments) {
+  constexpr int kLanes = reduce::Slice<S>::kLanes;
+  const CrossEntropyBackward& problem = arguments.problem;
+  const reduce::Split& split = arguments.traversal;
+  const reduce::Rows& rows = problem.logits;
+  // Last rows first: the forward pass has left them in the L2 cache.
+  const reduce::Place place(split, gridDim.x - 1 - blockIdx.x);
+  S* out = static_cast<S*>(problem.dlogits) + place.row * rows.length;
+  const reduce::Slice<S> slice(split, out, rows.length, place.slice);
+  const S* in = rows.start<S>(place.row) + slice.column(0);
+  out += slice.column(0);
+  const auto pack_of = [&](int k) { return place.member + (k << split.team_shift); };
+  await_prior_kernels();
+  if (place.row >= rows.count) return;
+
+  const auto terms = RowTerms<T>::of(problem, place.row, slice.column(0));
+  const auto reads = [&](int k) {
+    return terms.label_place != terms.kIgnored && slice.touches(pack_of(k));
+  };
+  uint4 bits[kBatch];
+  if (reinterpret_cast<uintptr_t>(in) % kPackBytes == 0) {
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k) {
+      if (reads(k)) bits[k] = reinterpret_cast<const uint4*>(in)[pack_of(k)];
+    }
+  } else {
+    // Without a branch for each pack, or each would wait for the one before it.
+#pragma unroll
+    for (int k = 0; k < kBatch; ++k)
+      bits[k] = load_straddling<uint4>(in, pack_of(k), reads(k) ? slice.lanes(pack_of(k)) : 0);
+  }
+
+  const RowGradient<T> weighted = arguments.unit.times(problem.weight<T>());
+#pragma unroll
+  for (int k = 0; k < kBatch; ++k) {
+    const int pack = pack_of(k);
+    if (!slice.touches(pack)) continue;
+    store_lanes(out + pack * kLanes, terms.template gradients<S>(weighted, bits[k], pack),
+                slice.lanes(pack));
+  }
+}
+
+// A dense matrix as one stream, in blocks that pay no heed to where rows end.
+template <class S>
+struct Stream {
+  static constexpr int kLanes = reduce::Slice<S>::kLanes;
+  static constexpr int kBlockElements = kBatch * kBlockThreads * kLanes;
+
+  explicit Stream(const reduce::Rows& rows)
+      : elements(rows.count * rows.length),
+        length(rows.length),
+        reciprocal(ceil_div(int64_t{1} << 32, rows.length)) {}
+
+  // Exact while place * length fits in 32 bits.
+  [[nodiscard]] __device__ int row_at(unsigned place) const { return __umulhi(place, reciprocal); }
+
+  int64_t elements;
+  int length;
+  uint32_t reciprocal;
+};
+
+// Every access is a whole, aligned pack. One that lies in two rows is worked out for each.
+template <class S, class T = MathOf<S>>
+__global__ void __launch_bounds__(kBlockThreads)
+    dense_gradient_kernel(const __grid_constant__ GradientArguments<T, Stream<S>> arguments) {
+  constexpr int kLanes = Stream<S>::kLanes;
+  const CrossEntropyBackward& problem = arguments.problem;
+  const Stream<S>& stream = arguments.traversal;
+  const int64_t origin = int64_t{gridDim.x - 1 - blockIdx.x} * stream.kBlockElements;
+  const int size = min(stream.elements - origin, int64_t{stream.kBlockElements});
+  const auto* in = reinterpret_cast<const uint4*>(problem.logits.start<S>(0) + origin);
+  S* const out = static_cast<S*>(problem.dlogits) + origin;
+  const auto pack_of = [](int k) -> int { return threadIdx.x + k * kBlockThreads; };
+  const int64_t first_row = origin / stream.length;
+  const int first_column = origin - first_row * stream.length;
+  await_prior_kernels();
+
+  uint4 bits[kBatch];
+#pragma unroll
+  for (int k = 0; k < kBatch; ++k) {
+    if (pack_of(k) * kLanes < size) bits[k] = in[pack_of(k)];
+  }
+  const RowGradient<T> weighted = arguments.unit.times(problem.weight<T>());
+  RowTerms<T>* const terms = dynamic_shared<RowTerms<T>>();
+  const int rows = stream.row_at(first_column + size - 1) + 1;
+#pragma unroll 1
+  for (int i = threadIdx.x; i < rows; i += kBlockThreads)
+    terms[i] = RowTerms<T>::of(problem, first_row + i, first_column - i * stream.length);
+  __syncthreads();
+
+#pragma unroll
+  for (int k = 0; k < kBatch; ++k) {
+    const int pack = pack_of(k);
+    if (pack * kLanes >= size) break;
+    const auto gradients_in = [&](int row) {
+      return RowTerms<T>(terms[row]).template gradients<S>(weighted, bits[k], pack);
+    };
+    const int row = stream.row_at(first_column + pack * kLanes);
+    const int left_in_row = (row + 1) * stream.length - (first_column + pack * kLanes);
+    uint4 result = gradients_in(row);
+    if (left_in_row < kLanes && row + 1 < rows)
+      result = keep_lanes<S>(result, lanes_between<S>(0, left_in_row), gradients_in(row + 1));
+    store_lanes(out + pack * kLanes, result, lanes_between<S>(0, size - pack * kLanes));
+  }
+}
+
+// Turns staged rows into their gradients. So few logits give their softmax for less than it costs
+// to read their log-sum-exp.
+template <class S, class T = MathOf<S>>
+__global__ void __launch_bounds__(reduce::kStagingThreads) tiny_gradient_kernel(
+    const __grid_constant__ GradientArguments<T, reduce::RowBlocks> arguments) {
+  constexpr int kLanes = reduce::Slice<S>::kLanes;
+  using Row = reduce::ElementRow<S>;
+  const CrossEntropyBackward& problem = arguments.problem;
+  const reduce::RowBlocks& blocks = arguments.traversal;
+  const int length = blocks.rows.length;
+  await_prior_kernels();
+  const RowGradient<T> weighted = arguments.unit.times(problem.weight<T>());
+  blocks.prefetch(problem.labels);
+  struct Known {
+    int64_t label;
+    T upstream;
+  };
+  const reduce::Staged staged = blocks.visit<S, Row>(
+      [&](int64_t index) { return Known{problem.labels[index], problem.upstream_of<T>(index)}; },
+      [&](int64_t, const Row& row, const Known& known, bool leads) {
+        if (!leads) return;
+        const bool ignored = known.label == problem.ignore_index;
+        const int label = known.label;
+        const RowGradient<T> gradient = weighted.times(known.upstream);
+        const auto softmax = Softmax<T>::of(row);
+#pragma unroll 4
+        for (int i = 0; i < length; ++i)
+          row.elements[i] = narrow<S>(ignored ? 0 : gradient(softmax(row[i]), i == label));
+      });
+  __syncthreads();
+
+  S* const out = static_cast<S*>(problem.dlogits) + blocks.first_row() * length;
+  const int size = blocks.count() * length;
+  staged.for_own_packs(reinterpret_cast<uint4*>(out), size / kLanes,
+                       [](const uint4& pack, uint4& target) { target = pack; });
+  if (const int i = size / kLanes * kLanes + threadIdx.x; i < size)
+    out[i] = reinterpret_cast<const S*>(staged.packs)[i];
+}
+
+template <class S>
+void write_by_rows(const Cuda& cuda, const CrossEntropyBackward& problem) {
+  const reduce::Rows& logits = problem.logits;
+  const reduce::Rows written{problem.dlogits, logits.dtype, logits.count, logits.length,
+                             logits.length};
+  reduce::Split split = reduce::Split::fitting(written);
+  // Short rows get larger teams, whose stores cover up to a cache line (89% of the bandwidth
+  // against 31% at 64 classes).
+  constexpr int kLineShift = 3;
+  const int row_shift = reduce::ceil_log2(split.packs(written));
+  split.team_shift =
+      std::max(split.team_shift, std::min({row_shift, row_shift / 2 + 1, kLineShift}));
+  split.cut(written, split.packs(written));
+  launch(cuda, row_gradient_kernel<S>, split.grid(logits.count), {problem, split});
+}
+
+template <class S>
+void write_dense(const Cuda& cuda, const CrossEntropyBackward& problem) {
+  const Stream<S> stream(problem.logits);
+  const size_t most_rows = stream.kBlockElements / stream.length + 2;
+  launch(cuda, dense_gradient_kernel<S>,
+         {block_count(ceil_div(stream.elements, stream.kBlockElements)), kBlockThreads,
+          most_rows * sizeof(RowTerms<MathOf<S>>)},
+         {problem, stream});
+}
+
+}  // namespace
+
+void run(const Cuda& cuda, const CrossEntropyBackward& problem) {
+  // Longer rows fill their blocks, and one that is ignored is worth leaving unread.
+  constexpr int64_t kMaxDenseBytes = 32768;
+  const reduce::Rows& logits = problem.logits;
+  if (logits.count == 0) return;
+  dispatch_number(logits.dtype, [&]<class S>(Type<S>) {
+    const int64_t bytes = logits.length * sizeof(S);
+    if (logits.stride != logits.length || !reduce::are_aligned(logits) || bytes > kMaxDenseBytes)
+      return write_by_rows<S>(cuda, problem);
+    if (bytes >= kPackBytes) return write_dense<S>(cuda, problem);
+    const reduce::RowBlocks blocks(logits);
+    launch(cuda, tiny_gradient_kernel<S>, blocks.grid(), {problem, blocks});
+  });
+}
+
+}  // namespace apex::loss
