@@ -114,6 +114,14 @@ def test_masked_logits(device, classes):
     assert ops.cross_entropy(logits[:1], target.new_zeros(1)) == math.inf
 
 
+@each_dtype()
+@pytest.mark.parametrize("classes", [3, 12, 200, 20_001])
+def test_rows_that_are_all_masked_by_the_lowest_number(device, dtype, classes):
+    logits, target = batch(12, classes, device, dtype)
+    logits[::2] = torch.finfo(dtype).min
+    check(logits, target)
+
+
 @pytest.mark.parametrize("classes", [3, 3000])
 def test_large_logits(device, classes):
     logits, target = batch(12, classes, device)
@@ -143,7 +151,14 @@ def test_nothing_to_learn_from(device, rows, reduction):
     check(logits, target.fill_(-100), reduction=reduction)
 
 
-def test_the_backward_pass_keeps_one_number_per_row(device):
+def test_saved_tensors_may_come_back_unaligned(device):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: torch.cat([t.new_zeros(1), t.flatten()])[1:].view(t.shape), lambda t: t
+    ):
+        check(*batch(9, 40, device))
+
+
+def test_the_backward_pass_keeps_eight_bytes_per_row(device):
     logits, target = batch(64, 500, device, torch.bfloat16)
     saved = []
     with (
@@ -151,7 +166,7 @@ def test_the_backward_pass_keeps_one_number_per_row(device):
         torch.autocast(device, torch.bfloat16),
     ):
         assert ops.cross_entropy(logits.requires_grad_(), target).dtype == torch.float32
-    assert [t.data_ptr() for t in saved if t.numel() > 65] == [logits.data_ptr()]
+    assert [t.data_ptr() for t in saved if t.nbytes > 8 * 65] == [logits.data_ptr()]
 
 
 @pytest.mark.parametrize("label", [-1, 10, 2**40])

@@ -99,7 +99,7 @@ def cross_entropy(
     """``torch.nn.functional.cross_entropy`` for (N, C) logits and N class indices.
 
     The loss is fp32 for 16-bit logits too, of which no fp32 copy is made. The backward pass keeps
-    the logits and one number per row.
+    the logits and each row's log-sum-exp.
     """
     code = _reduction_code(reduction)
     if _goes_to_torch(input, target):

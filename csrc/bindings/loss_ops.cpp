@@ -89,8 +89,8 @@ void check_cross_entropy(const Tensor& input, const Tensor& target, double smoot
                     smoothing);
 }
 
-c10::SymInt saved_numbers(const Tensor& input, int64_t reduction) {
-  return input.sym_size(0) + (reduction == Reduction::Mean ? 1 : 0);
+std::array<c10::SymInt, 2> log_sum_exp_sizes(const Tensor& input, int64_t reduction) {
+  return {input.sym_size(0) + (reduction == Reduction::Mean ? 1 : 0), 2};
 }
 
 loss::CrossEntropy cross_entropy_problem(Executor& executor, const Tensor& input,
@@ -103,7 +103,7 @@ loss::CrossEntropy cross_entropy_problem(Executor& executor, const Tensor& input
                                    static_cast<const int64_t*>(readable(labels)),
                                    ignore_index,
                                    smoothing,
-                                   const_cast<double*>(log_sum_exp.const_data_ptr<double>())};
+                                   const_cast<void*>(readable(log_sum_exp))};
   for (int64_t row = 0; input.is_cpu() && row < problem.logits.count; ++row) {
     const int64_t label = problem.labels[row];
     TORCH_CHECK_INDEX(label == ignore_index || (label >= 0 && label < problem.logits.length),
@@ -120,7 +120,7 @@ std::tuple<Tensor, Tensor> cross_entropy(const Tensor& input, const Tensor& targ
   check_cross_entropy(input, target, smoothing);
   const ScalarType math = math_type(input.scalar_type());
   Tensor result = allocate<kRun>(loss_sizes(target, reduction), input, math);
-  Tensor log_sum_exp = allocate<kRun>({saved_numbers(input, reduction)}, input, at::kDouble);
+  Tensor log_sum_exp = allocate<kRun>(log_sum_exp_sizes(input, reduction), input, math);
   if constexpr (kRun) {
     Executor executor(input.device());
     const bool reduced = reduction != Reduction::None;
@@ -140,15 +140,17 @@ Tensor cross_entropy_backward(const Tensor& upstream, const Tensor& input, const
                               double smoothing) {
   check_cross_entropy(input, target, smoothing);
   check_operand(upstream, "the loss's gradient", input, loss_sizes(target, reduction));
-  check_operand(log_sum_exp, "log_sum_exp", input, {saved_numbers(input, reduction)});
+  check_operand(log_sum_exp, "log_sum_exp", input, log_sum_exp_sizes(input, reduction));
   Tensor dlogits = allocate<kRun>(input.sym_sizes(), input, input.scalar_type());
   if constexpr (kRun) {
     Executor executor(input.device());
     const Tensor weights = upstream.to(math_type(input.scalar_type()));
+    Tensor terms = log_sum_exp.to(weights.scalar_type()).contiguous();
+    // A hook on saved tensors may have moved them off the grid of their pairs.
+    if (reinterpret_cast<uintptr_t>(readable(terms)) % (2 * terms.element_size()) != 0)
+      terms = terms.clone();
     const loss::CrossEntropyBackward problem{
-        cross_entropy_problem(executor, input, target,
-                              executor.keep(log_sum_exp.to(at::kDouble).contiguous()), ignore_index,
-                              smoothing),
+        cross_entropy_problem(executor, input, target, terms, ignore_index, smoothing),
         readable(weights), weights.dim() == 0 ? 0 : weights.stride(0), reduction == Reduction::Mean,
         dlogits.mutable_data_ptr()};
     executor.run([&](const auto& backend) { loss::run(backend, problem); });

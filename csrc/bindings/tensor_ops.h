@@ -30,7 +30,7 @@ using SmoothL1BackwardOp =
                                      const at::Tensor& target, int64_t reduction, double beta,
                                      bool needs_dinput, bool needs_dtarget)>;
 
-// Returns the loss, and loss::CrossEntropy::log_sum_exp for the backward pass.
+// Returns the loss, and loss::CrossEntropy::saved for the backward pass.
 using CrossEntropyOp =
     Operator<"apex::cross_entropy", std::tuple<at::Tensor, at::Tensor>(
                                         const at::Tensor& input, const at::Tensor& target,

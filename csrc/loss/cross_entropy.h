@@ -7,17 +7,28 @@
 
 namespace apex::loss {
 
+// In two terms, since the peak of a row that is all masked by a huge number would swallow the rest.
+template <class T>
+struct alignas(2 * sizeof(T)) LogSumExp {
+  T peak;
+  T log_mass;
+};
+
 struct CrossEntropy {
   reduce::Rows logits;
   const int64_t* labels;
   int64_t ignore_index;
   double smoothing;
-  // In fp64, so that the softmax of large logits is as exact as if their maximum had been kept.
-  // For a mean, one more element follows the rows': how many were not ignored.
-  double* log_sum_exp;
+  // A LogSumExp of the maths type for each row. For a mean one more follows, whose first term is
+  // the number of rows that were not ignored.
+  void* saved;
 
   [[nodiscard]] APEX_HD bool ignores(int64_t row) const { return labels[row] == ignore_index; }
-  [[nodiscard]] APEX_HD double& divisor() const { return log_sum_exp[logits.count]; }
+
+  template <class T>
+  [[nodiscard]] APEX_HD LogSumExp<T>& log_sum_exp(int64_t row) const {
+    return static_cast<LogSumExp<T>*>(saved)[row];
+  }
 };
 
 // Losses and their gradients are in the maths type.
@@ -41,7 +52,7 @@ struct CrossEntropyBackward : CrossEntropy {
   // Of a row's loss in the result.
   template <class T>
   [[nodiscard]] APEX_HD T weight() const {
-    return mean ? 1 / static_cast<T>(divisor()) : 1;
+    return mean ? 1 / log_sum_exp<T>(logits.count).peak : 1;
   }
 };
 
@@ -98,7 +109,7 @@ struct RowLoss : CrossEntropyForward {
   [[nodiscard]] APEX_HD T record(int64_t row, int64_t label, const State& state,
                                  ReadLogit read_logit) const {
     const T log_mass = std::log(state.mass);
-    log_sum_exp[row] = static_cast<double>(state.peak) + log_mass;
+    log_sum_exp<T>(row) = {state.peak, log_mass};
     if (label == ignore_index) return 0;
     if (label < 0 || label >= logits.length) {
       fail_on_device("cross_entropy: a target is neither a class index nor ignore_index");
@@ -141,8 +152,9 @@ struct TotalLoss : CrossEntropyForward {
   }
 
   APEX_HD void finish(int64_t /*row*/, const State& state) const {
-    if (mean) divisor() = static_cast<double>(state.count);
-    *static_cast<T*>(total) = static_cast<T>(mean ? state.sum / divisor() : state.sum);
+    if (mean) log_sum_exp<T>(logits.count) = {static_cast<T>(state.count), 0};
+    const double divisor = mean ? static_cast<double>(state.count) : 1;
+    *static_cast<T*>(total) = static_cast<T>(state.sum / divisor);
   }
 
   [[nodiscard]] APEX_HD int count_at(int64_t i) const {
@@ -157,9 +169,8 @@ struct TotalLoss : CrossEntropyForward {
 // The probabilities of a row's logits.
 template <class T>
 struct Softmax {
-  APEX_HD static Softmax given(double log_sum_exp) {
-    const auto pivot = static_cast<T>(log_sum_exp);
-    return {pivot, exponential(static_cast<T>(pivot - log_sum_exp))};
+  APEX_HD static Softmax given(LogSumExp<T> saved) {
+    return {saved.peak, exponential(-saved.log_mass)};
   }
 
   // From a run that holds the whole row.

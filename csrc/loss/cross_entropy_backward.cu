@@ -25,7 +25,7 @@ struct alignas(kPackBytes) RowTerms {
     const int64_t label = problem.labels[row];
     const int64_t place =
         min(max(label - origin, int64_t{-1}), int64_t{std::numeric_limits<int>::max()});
-    return {Softmax<T>::given(problem.log_sum_exp[row]), problem.upstream_of<T>(row),
+    return {Softmax<T>::given(problem.log_sum_exp<T>(row)), problem.upstream_of<T>(row),
             label == problem.ignore_index ? kIgnored : static_cast<int>(place)};
   }
 

@@ -69,7 +69,7 @@ void run(const Cpu& cpu, const CrossEntropyBackward& problem) {
       if (problem.ignores(row)) return std::fill(out + begin, out + end, S{});
       const auto gradient =
           RowGradient<T>(problem).times(problem.weight<T>() * problem.upstream_of<T>(row));
-      const auto softmax = Softmax<T>::given(problem.log_sum_exp[row]);
+      const auto softmax = Softmax<T>::given(problem.log_sum_exp<T>(row));
       alignas(64) T buffer[reduce::kCpuRunLength];
       for (int64_t first = begin; first < end; first += reduce::kCpuRunLength) {
         const int64_t size = std::min(reduce::kCpuRunLength, end - first);
