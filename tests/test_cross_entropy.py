@@ -34,7 +34,9 @@ def exact_gradient(
     labels = F.one_hot(target.cpu().long() * kept, classes).double()
     wanted = (1 - label_smoothing) * labels + label_smoothing / classes
     weights = exact(upstream) * kept / (kept.sum().clamp(min=1) if reduction == "mean" else 1)
-    return (exact(logits).softmax(1) - wanted) * weights[:, None]
+    # softmax() adds a long row up in order, which is off by tens of roundings. sum() is not.
+    masses = (exact(logits) - exact(logits).amax(1, keepdim=True)).exp()
+    return (masses / masses.sum(1, keepdim=True) - wanted) * weights[:, None]
 
 
 # A log-sum-exp below 32 that is stored in the maths type is off by up to 16 roundings of 1.
