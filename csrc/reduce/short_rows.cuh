@@ -18,7 +18,8 @@ inline constexpr int kStagingThreads = 128;
 inline constexpr int kLeastBytesByPacks = 64;
 inline constexpr int kHarmlessConflicts = 2;
 
-// More lose in their teams' reductions what they gain (91% against 86% at 100 classes).
+// Teams are the smallest that keep so many at work. More lose in their teams' reductions what they
+// gain (91% against 86% at 100 classes).
 inline constexpr int kReducingThreads = 72;
 
 inline bool are_aligned(const Rows& rows) {
@@ -127,16 +128,15 @@ struct RowBlocks {
     team_shift = ceil_log2(ceil_div(kReducingThreads, fitting));
     const int warp_rows = std::max(kWarpSize >> team_shift, 8);
     block_rows = std::min(fitting / warp_rows * warp_rows, kMaxBlockRows);
-    block_threads = std::min(block_rows << team_shift, kStagingThreads);
     constexpr int kOtherBytes = 16;  // a row's label and statistic, at most
     lead_rows = kLeadBytes / (bytes + kOtherBytes);
     by_packs = bytes % kPackBytes == 0 || bytes >= kLeastBytesByPacks;
-    const int conflicts = bank_conflicts<kPackBytes>([&](int lane) {
+    const auto first_byte = [&](int lane) {
       const int member = lane & ((1 << team_shift) - 1);
       return first_pack<kPackBytes>((lane >> team_shift) * bytes, bytes, member, team_shift) *
              kPackBytes;
-    });
-    shuffle_mask = by_packs && conflicts > kHarmlessConflicts ? 7 : 0;
+    };
+    shuffle_mask = by_packs && bank_conflicts<kPackBytes>(first_byte) > kHarmlessConflicts ? 7 : 0;
   }
 
   // Calls body(Type<Row>) with the way in which the rows are read.
@@ -146,7 +146,8 @@ struct RowBlocks {
   }
 
   [[nodiscard]] Grid grid() const {
-    return {block_count(ceil_div(rows.count, block_rows)), static_cast<unsigned>(block_threads)};
+    const unsigned threads = std::min(block_rows << team_shift, kStagingThreads);
+    return {block_count(ceil_div(rows.count, block_rows)), threads};
   }
   [[nodiscard]] __device__ int64_t first_row() const { return int64_t{blockIdx.x} * block_rows; }
   [[nodiscard]] __device__ int count() const {
@@ -189,7 +190,6 @@ struct RowBlocks {
   Rows rows;
   int team_shift;
   int block_rows;
-  int block_threads;
   int lead_rows;
   int shuffle_mask;
   bool by_packs;
