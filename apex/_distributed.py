@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 import torch
@@ -37,11 +38,11 @@ _AMBIGUOUS = (
 class Plan(NamedTuple):
     """
     Attributes:
-        groups: Those to combine over, one after another.
+        groups: The names of those to combine over, one after another.
         copies: How many of their ranks hold each value: of a plain tensor, then of each spread.
     """
 
-    groups: tuple[ProcessGroup, ...] = ()
+    groups: tuple[str, ...] = ()
     copies: tuple[float, ...] = ()
 
 
@@ -57,10 +58,18 @@ def checked_group(group: GradNormGroup) -> GradNormGroup:
 
 def plan_exchange(spreads: Sequence[Spread], has_plain: bool, group: GradNormGroup) -> Plan:
     world = dist.group.WORLD
-    return Plan() if world is None else _plan(tuple(spreads), has_plain, group, world)
+    if world is None:
+        return Plan()
+    key = weakref.ref(group) if isinstance(group, dist.ProcessGroup) else group
+    return _cached_plan(tuple(spreads), has_plain, key, weakref.ref(world))
 
 
 @functools.lru_cache(maxsize=16)
+def _cached_plan(spreads: tuple[Spread, ...], has_plain: bool, group: Any, world: Any) -> Plan:
+    """Takes weak references: a destroyed group keeps its threads and sockets while it is held."""
+    return _plan(spreads, has_plain, group() if callable(group) else group, world())
+
+
 def _plan(
     spreads: tuple[Spread, ...], has_plain: bool, group: GradNormGroup, world: ProcessGroup
 ) -> Plan:
@@ -87,7 +96,7 @@ def _plan(
 
     same_params = math.prod(map(len, holders))
     copies = (same_params / math.prod(map(len, each)) for each in [[], *splits])
-    return Plan(tuple(chosen.values()), tuple(copies))
+    return Plan(tuple(each.group_name for each in chosen.values()), tuple(copies))
 
 
 def _ranks(group: ProcessGroup) -> frozenset[int]:
@@ -105,26 +114,6 @@ def _mesh_axes(
         pairs = zip(groups, placements, strict=True)
         splits.append([_ranks(g) for g, p in pairs if g.size() > 1 and not p.is_replicate()])
     return {a: group for a, group in axes.items() if not any(a < b for b in axes)}, splits
-
-
-def prepare_exchange(groups: Iterable[ProcessGroup], norms: Tensor, p: float) -> Callable[[], None]:
-    """Returns a function that makes `norms` the p-norms of all ranks' own, and allocates nothing.
-
-    It gathers, where a sum or maximum would do: those depend on p, and a maximum may drop a NaN.
-    """
-    stages = []
-    for group in groups:
-        devices = [device.type for device in group._device_types]
-        # Offloaded params, with NCCL alone, send from a copy.
-        sent = norms if norms.device.type in devices else torch.empty_like(norms, device=devices[0])
-        stages.append((group, sent, sent.new_empty((group.size(), *norms.shape))))
-
-    def exchange() -> None:
-        for group, sent, gathered in stages:
-            dist.all_gather_into_tensor(gathered.view(-1), sent.copy_(norms).view(-1), group)
-            norms.copy_(torch.linalg.vector_norm(gathered, p, dim=0, out=sent))
-
-    return exchange
 
 
 def is_flat_shard(param: Tensor) -> bool:

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+import weakref
 from unittest import mock
 
 import pytest
@@ -13,7 +14,9 @@ from rig import KINDS, build, each_kind, random_params
 from scarcity import runs_out
 from support import assert_close, assert_same_bits, each_dtype
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.testing._internal.distributed import fake_pg  # noqa: F401 (registers the back end)
 
+from apex import _distributed
 from apex.contrib.clip_grad import clip_grad_norm_
 from apex.normalization import FusedLayerNorm, FusedRMSNorm
 from apex.optimizers import FusedGradScaler, FusedMuon
@@ -63,8 +66,10 @@ def assert_shards_of(shards, wholes):
         assert_close(shard.to_local(), expected, roundings=2, scale=scale)
 
 
-def count_gathers():
-    return mock.patch.object(dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor)
+def collectives_in(call):
+    with torch.autograd.profiler.profile() as profile:
+        call()
+    return sum(event.name.startswith("c10d::") for event in profile.function_events)
 
 
 def step_like_one_process(device, kind, dtype, options):
@@ -74,11 +79,10 @@ def step_like_one_process(device, kind, dtype, options):
     for _ in range(3):
         give_gradients(wholes, shards)
         single.step()
-        with count_gathers() as gathers:
-            spread.step()
+        collectives = collectives_in(spread.step)
         assert_close(spread.grad_norm, single.grad_norm)
     stages = 2 if "LAMB" in kind.upper() or kind == "NovoGrad" else 1
-    assert gathers.call_count == (stages if dist.get_world_size() > 1 else 0)
+    assert collectives == (stages if dist.get_world_size() > 1 else 0)
     assert_shards_of(shards, wholes)
     key = spread._layout.moments[0]
     states = [[o.state[p][key] for p in o._params] for o in (spread, single)]
@@ -98,9 +102,12 @@ def test_novograd_with_the_largest_magnitude(cluster):
     cluster.run(step_like_one_process, "NovoGrad", torch.float16, dict(norm_type=0))
 
 
-def gather_copies(gathered, own, group):
-    """Stands in for the collective, so that one rank's failure leaves no other waiting."""
-    gathered.view(group.size(), -1).copy_(own)
+def without_other_ranks():
+    """Exchanges over a group that sends nothing, so that one rank's failure leaves none waiting."""
+    fake, plan = dist.new_group(backend="fake"), _distributed.plan_exchange
+    return mock.patch.object(
+        _distributed, "plan_exchange", lambda *a: plan(*a)._replace(groups=(fake.group_name,))
+    )
 
 
 def retry_failed_steps(device, kind):
@@ -116,7 +123,7 @@ def retry_failed_steps(device, kind):
         tensors = [t for p in optimizer._params for t in (p, *optimizer.state[p].values())]
         return [(t.to_local() if isinstance(t, DTensor) else t).clone() for t in tensors]
 
-    with mock.patch.object(dist, "all_gather_into_tensor", gather_copies):
+    with without_other_ranks():
         expected, optimizer = stepped_once(), stepped_once()
         before = local_values(expected)
         expected.step()
@@ -230,6 +237,22 @@ def hold_different_params(device):
 @on(TWO, FOUR, NCCL)
 def test_plain_tensors_need_a_group(cluster):
     cluster.run(hold_different_params)
+
+
+def destroy_a_used_group(device):
+    params = random_params(device, SHAPES)
+    for param in params:
+        param.grad = torch.randn_like(param)
+    group = dist.new_group()
+    clip_grad_norm_(params, 1.0, grad_norm_group=group)
+    dist.destroy_process_group(group)
+    group = weakref.ref(group)
+    assert group() is None
+
+
+@on(TWO)
+def test_a_destroyed_group_is_let_go(cluster):
+    cluster.run(destroy_a_used_group)
 
 
 def form_a_pipeline(device):

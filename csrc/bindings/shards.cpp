@@ -2,6 +2,7 @@
 
 #include <torch/csrc/distributed/Placement.h>
 
+#include "bindings/collective.h"
 #include "multi_tensor/arithmetic.h"
 
 namespace apex::bindings {
@@ -69,7 +70,9 @@ Exchange Shards::exchange(py::handle group, double p) const {
 }
 
 Exchange::Exchange(const py::tuple& plan, double p)
-    : groups_(plan[0]), copies_(plan[1].cast<std::vector<double>>()), p_(p) {
+    : groups_(plan[0].cast<std::vector<std::string>>()),
+      copies_(plan[1].cast<std::vector<double>>()),
+      p_(p) {
   TORCH_CHECK_VALUE(p > 0 || !is_needed(), "a norm across ranks needs a positive norm_type");
 }
 
@@ -93,22 +96,18 @@ at::Tensor Exchange::combine(at::TensorList norms, at::ScalarType type, c10::Dev
   if (!is_needed()) return combine_norms(norms, p_);
   const at::Tensor norm =
       norms.empty() ? empty_on(home, {}, at::kDouble).zero_() : combine_norms(norms, p_);
-  prepare_exchange(norm)();
-  return norm.to(type);
+  prepare_exchange(groups_, norm, p_)();
+  return norm.to(type, /*non_blocking=*/false, /*copy=*/true);  // Python must not get `norm`
 }
 
 std::function<void()> Exchange::prepare_join(Work& work, const at::Tensor& norms,
                                              std::span<const Spread> rows) const {
   if (!is_needed()) return [] {};
   return [norms, factors = has_copies(rows) ? weights(work, rows) : at::Tensor(),
-          exchange = prepare_exchange(norms)] {
+          exchange = prepare_exchange(groups_, norms, p_)] {
     if (factors.defined()) norms.mul_(factors);
     exchange();
   };
-}
-
-py::object Exchange::prepare_exchange(const at::Tensor& weighed) const {
-  return distributed<"prepare_exchange">()(groups_, weighed, p_);
 }
 
 }  // namespace apex::bindings

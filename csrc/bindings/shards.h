@@ -1,5 +1,5 @@
 // Tensors of which this rank holds a part: DTensors, and plain ones where the user names a group.
-// apex/_distributed.py decides which ranks to ask, and runs the collectives.
+// apex/_distributed.py decides which ranks to ask.
 #pragma once
 
 #include <ATen/ops/linalg_vector_norm.h>
@@ -48,10 +48,9 @@ class Exchange {
   at::Tensor weights(Work& work, std::span<const Spread> rows) const;
   [[nodiscard]] at::Tensor combine(at::TensorList norms, at::ScalarType type,
                                    c10::Device home) const;
-  [[nodiscard]] py::object prepare_exchange(const at::Tensor& weighed) const;
 
-  py::tuple groups_;
-  std::vector<double> copies_;  // of each value among those ranks, by Spread
+  std::vector<std::string> groups_;  // by name
+  std::vector<double> copies_;       // of each value among those ranks, by Spread
   double p_;
 };
 
