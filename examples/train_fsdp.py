@@ -49,6 +49,7 @@ def main() -> None:
         optimizer.zero_grad()
         if dist.get_rank() == 0 and (step == 1 or step % 10 == 0):
             print(f"step {step:4}  loss {loss:.3f}  gradient norm {optimizer.grad_norm:.3f}")
+    dist.barrier()  # lets gloo's threads finish with the last backward pass before Python exits
     dist.destroy_process_group()
 
 
