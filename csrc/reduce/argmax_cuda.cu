@@ -114,7 +114,7 @@ void run(const Cuda& cuda, const ArgMaxProblem& problem) {
     if (problem.inner == 1) {
       const ArgMax<MathOf<S>> op(problem);
       const Rows rows = problem.rows();
-      // With so little to do for a row, staging stops paying sooner (79% against 93% at 128 in
+      // With so little to do for a row, staging stops paying sooner (95% either way at 128 in
       // bf16, on an H200).
       constexpr int kLeastUnstaged = 112;
       return are_short(rows) && rows.length < kLeastUnstaged ? reduce_short_rows<S>(cuda, op, rows)

@@ -9,7 +9,7 @@
 namespace apex::reduce {
 
 inline constexpr int kStagedPacks = kBatch * kBlockThreads;
-// Longer rows do better unstaged (77% against 43% for the loss over 255 fp32 classes, on an H200).
+// Longer rows do better unstaged (91% against 80% for the loss over 255 fp32 classes, on an H200).
 inline constexpr int kMaxShortBytes = 640;
 inline constexpr int kMaxBlockRows = 1024;
 // Even a warp without a row would spend some 150 instructions on staging.
@@ -19,7 +19,7 @@ inline constexpr int kLeastBytesByPacks = 64;
 inline constexpr int kHarmlessConflicts = 2;
 
 // Teams are the smallest that keep so many at work. More lose in their teams' reductions what they
-// gain (91% against 86% at 100 classes).
+// gain (90% against 82% at 150 fp32 classes).
 inline constexpr int kReducingThreads = 72;
 
 inline bool are_aligned(const Rows& rows) {
