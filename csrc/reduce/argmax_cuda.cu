@@ -114,11 +114,8 @@ void run(const Cuda& cuda, const ArgMaxProblem& problem) {
     if (problem.inner == 1) {
       const ArgMax<MathOf<S>> op(problem);
       const Rows rows = problem.rows();
-      // With so little to do for a row, staging stops paying sooner (95% either way at 128 in
-      // bf16, on an H200).
-      constexpr int kLeastUnstaged = 112;
-      return are_short(rows) && rows.length < kLeastUnstaged ? reduce_short_rows<S>(cuda, op, rows)
-                                                             : reduce_long_rows<S>(cuda, op, rows);
+      return are_short(rows) ? reduce_short_rows<S>(cuda, op, rows)
+                             : reduce_long_rows<S>(cuda, op, rows);
     }
     constexpr int kLanes = Slice<S>::kLanes;
     const int64_t steps = problem.inner | problem.outer_stride | problem.length_stride;
