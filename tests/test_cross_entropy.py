@@ -73,6 +73,9 @@ def check(logits, target, **options):
         (70, 127),
         (70, 255),
         (2000, 9),
+        (1500, 21),
+        (400, 63),
+        (400, 65),
         (33, 1000),
         (5, 4095),
         (4100, 1031),
@@ -117,7 +120,7 @@ def test_masked_logits(device, classes):
 
 
 @each_dtype()
-@pytest.mark.parametrize("classes", [3, 12, 200, 20_001])
+@pytest.mark.parametrize("classes", [3, 12, 21, 200, 20_001])
 def test_rows_that_are_all_masked_by_the_lowest_number(device, dtype, classes):
     logits, target = batch(12, classes, device, dtype)
     logits[::2] = torch.finfo(dtype).min
@@ -133,7 +136,7 @@ def test_large_logits(device, classes):
 
 @each_dtype()
 @pytest.mark.parametrize("value", [math.nan, math.inf])
-@pytest.mark.parametrize("classes", [5, 9, 99, 999])
+@pytest.mark.parametrize("classes", [5, 9, 21, 99, 999])
 @pytest.mark.parametrize("column", [0, 4, -1])
 def test_a_non_finite_logit_spoils_its_own_row_unless_that_is_ignored(
     device, dtype, value, classes, column

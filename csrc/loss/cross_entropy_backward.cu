@@ -1,4 +1,4 @@
-// The backward pass, for rows of any layout, for a dense matrix, and for rows of less than a pack.
+// The backward pass, for rows of any layout, for a dense matrix, and for short ragged rows.
 #include "loss/cross_entropy.h"
 #include "reduce/short_rows.cuh"
 
@@ -101,7 +101,8 @@ struct Stream {
   explicit Stream(const reduce::Rows& rows)
       : elements(rows.count * rows.length),
         length(rows.length),
-        reciprocal(ceil_div(int64_t{1} << 32, rows.length)) {}
+        reciprocal(ceil_div(int64_t{1} << 32, rows.length)),
+        lead_rows(reduce::lead_rows_of(rows)) {}
 
   // Exact while place * length fits in 32 bits.
   [[nodiscard]] __device__ int row_at(unsigned place) const { return __umulhi(place, reciprocal); }
@@ -109,9 +110,11 @@ struct Stream {
   int64_t elements;
   int length;
   uint32_t reciprocal;
+  int lead_rows;
 };
 
-// Every access is a whole, aligned pack. One that lies in two rows is worked out for each.
+// Every access is a whole, aligned pack. Were a thread to work out both rows of a shared pack, its
+// whole warp would take twice as long.
 template <class S, class T = MathOf<S>>
 __global__ void __launch_bounds__(kBlockThreads)
     dense_gradient_kernel(const __grid_constant__ GradientArguments<T, Stream<S>> arguments) {
@@ -133,33 +136,43 @@ __global__ void __launch_bounds__(kBlockThreads)
     if (pack_of(k) * kLanes < size) bits[k] = in[pack_of(k)];
   }
   const RowGradient<T> weighted = arguments.unit.times(problem.weight<T>());
-  RowTerms<T>* const terms = dynamic_shared<RowTerms<T>>();
   const int rows = stream.row_at(first_column + size - 1) + 1;
+  RowTerms<T>* const terms = dynamic_shared<RowTerms<T>>();
+  // A row's gradients in the pack that it shares with the one before it.
+  auto* const heads = reinterpret_cast<uint4*>(terms + rows);
+  // A block waits for its rows' terms, so a later one's go to the L2 cache now.
+  if (const int64_t row = first_row - stream.lead_rows; threadIdx.x == 0 && row >= 0) {
+    prefetch_range(problem.labels + row, rows * sizeof(int64_t));
+    prefetch_range(&problem.log_sum_exp<T>(row), rows * sizeof(LogSumExp<T>));
+  }
 #pragma unroll 1
-  for (int i = threadIdx.x; i < rows; i += kBlockThreads)
-    terms[i] = RowTerms<T>::of(problem, first_row + i, first_column - i * stream.length);
+  for (int i = threadIdx.x; i < rows; i += kBlockThreads) {
+    const int start = i * stream.length - first_column;
+    const int pack = static_cast<unsigned>(start) / kLanes;
+    const bool shares = start > 0 && start % kLanes != 0;
+    const uint4 logits = shares ? in[pack] : uint4{};
+    const auto own = RowTerms<T>::of(problem, first_row + i, -start);
+    terms[i] = own;
+    if (shares) heads[i] = own.template gradients<S>(weighted, logits, pack);
+  }
   __syncthreads();
 
 #pragma unroll
   for (int k = 0; k < kBatch; ++k) {
     const int pack = pack_of(k);
     if (pack * kLanes >= size) break;
-    const auto gradients_in = [&](int row) {
-      return RowTerms<T>(terms[row]).template gradients<S>(weighted, bits[k], pack);
-    };
     const int row = stream.row_at(first_column + pack * kLanes);
     const int left_in_row = (row + 1) * stream.length - (first_column + pack * kLanes);
-    uint4 result = gradients_in(row);
+    uint4 result = RowTerms<T>(terms[row]).template gradients<S>(weighted, bits[k], pack);
     if (left_in_row < kLanes && row + 1 < rows)
-      result = keep_lanes<S>(result, lanes_between<S>(0, left_in_row), gradients_in(row + 1));
+      result = keep_lanes<S>(result, lanes_between<S>(0, left_in_row), heads[row + 1]);
     store_lanes(out + pack * kLanes, result, lanes_between<S>(0, size - pack * kLanes));
   }
 }
 
-// Turns staged rows into their gradients. So few logits give their softmax for less than it costs
-// to read their log-sum-exp.
-template <class S, class T = MathOf<S>>
-__global__ void __launch_bounds__(reduce::kStagingThreads) tiny_gradient_kernel(
+// Turns staged rows into their gradients, a thread each.
+template <class S, bool kReadsSaved, class T = MathOf<S>>
+__global__ void __launch_bounds__(reduce::kStagingThreads) staged_gradient_kernel(
     const __grid_constant__ GradientArguments<T, reduce::RowBlocks> arguments) {
   constexpr int kLanes = reduce::Slice<S>::kLanes;
   using Row = reduce::ElementRow<S>;
@@ -169,18 +182,23 @@ __global__ void __launch_bounds__(reduce::kStagingThreads) tiny_gradient_kernel(
   await_prior_kernels();
   const RowGradient<T> weighted = arguments.unit.times(problem.weight<T>());
   blocks.prefetch(problem.labels);
+  if (kReadsSaved) blocks.prefetch(&problem.log_sum_exp<T>(0));
   struct Known {
     int64_t label;
     T upstream;
+    LogSumExp<T> saved;
   };
   const reduce::Staged staged = blocks.visit<S, Row>(
-      [&](int64_t index) { return Known{problem.labels[index], problem.upstream_of<T>(index)}; },
+      [&](int64_t index) {
+        return Known{problem.labels[index], problem.upstream_of<T>(index),
+                     kReadsSaved ? problem.log_sum_exp<T>(index) : LogSumExp<T>{}};
+      },
       [&](int64_t, const Row& row, const Known& known, bool leads) {
         if (!leads) return;
         const bool ignored = known.label == problem.ignore_index;
         const int label = known.label;
         const RowGradient<T> gradient = weighted.times(known.upstream);
-        const auto softmax = Softmax<T>::of(row);
+        const auto softmax = kReadsSaved ? Softmax<T>::given(known.saved) : Softmax<T>::of(row);
 #pragma unroll 4
         for (int i = 0; i < length; ++i)
           row.elements[i] = narrow<S>(ignored ? 0 : gradient(softmax(row[i]), i == label));
@@ -215,10 +233,22 @@ template <class S>
 void write_dense(const Cuda& cuda, const CrossEntropyBackward& problem) {
   const Stream<S> stream(problem.logits);
   const size_t most_rows = stream.kBlockElements / stream.length + 2;
+  const size_t head_bytes = stream.length % stream.kLanes != 0 ? kPackBytes : 0;
   launch(cuda, dense_gradient_kernel<S>,
          {block_count(ceil_div(stream.elements, stream.kBlockElements)), kBlockThreads,
-          most_rows * sizeof(RowTerms<MathOf<S>>)},
+          most_rows * (sizeof(RowTerms<MathOf<S>>) + head_bytes)},
          {problem, stream});
+}
+
+template <class S>
+void write_staged(const Cuda& cuda, const CrossEntropyBackward& problem) {
+  // So few logits give their softmax for less than it costs to read their log-sum-exp (100% of the
+  // bandwidth against 79% at 5 fp32 classes, on an H200).
+  constexpr int kMostRecomputed = 13;
+  const bool reads_saved = problem.logits.length > kMostRecomputed;
+  const reduce::RowBlocks blocks(problem.logits);
+  launch(cuda, reads_saved ? staged_gradient_kernel<S, true> : staged_gradient_kernel<S, false>,
+         blocks.grid(), {problem, blocks});
 }
 
 }  // namespace
@@ -226,15 +256,17 @@ void write_dense(const Cuda& cuda, const CrossEntropyBackward& problem) {
 void run(const Cuda& cuda, const CrossEntropyBackward& problem) {
   // Longer rows fill their blocks, and one that is ignored is worth leaving unread.
   constexpr int64_t kMaxDenseBytes = 32768;
+  // Shorter ones share too many of their packs (88% against 94% at 47 classes, on an H200).
+  constexpr int64_t kLeastDenseRaggedBytes = 128;
   const reduce::Rows& logits = problem.logits;
   if (logits.count == 0) return;
   dispatch_number(logits.dtype, [&]<class S>(Type<S>) {
     const int64_t bytes = logits.length * sizeof(S);
     if (logits.stride != logits.length || !reduce::are_aligned(logits) || bytes > kMaxDenseBytes)
       return write_by_rows<S>(cuda, problem);
-    if (bytes >= kPackBytes) return write_dense<S>(cuda, problem);
-    const reduce::RowBlocks blocks(logits);
-    launch(cuda, tiny_gradient_kernel<S>, blocks.grid(), {problem, blocks});
+    if (bytes % kPackBytes != 0 && bytes < kLeastDenseRaggedBytes)
+      return write_staged<S>(cuda, problem);
+    write_dense<S>(cuda, problem);
   });
 }
 

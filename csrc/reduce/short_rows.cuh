@@ -22,6 +22,12 @@ inline constexpr int kHarmlessConflicts = 2;
 // gain (90% against 82% at 150 fp32 classes).
 inline constexpr int kReducingThreads = 72;
 
+// How far ahead of a block's own rows it prefetches.
+inline int lead_rows_of(const Rows& rows) {
+  constexpr int kOtherBytes = 16;  // a row's label and statistic, at most
+  return kLeadBytes / (rows.length * size_of(rows.dtype) + kOtherBytes);
+}
+
 inline bool are_aligned(const Rows& rows) {
   return reinterpret_cast<uintptr_t>(rows.data) % kPackBytes == 0;
 }
@@ -122,14 +128,12 @@ struct PackRow {
 
 // A block's rows. Their number is a multiple of 8, so all blocks' rows are aligned alike.
 struct RowBlocks {
-  explicit RowBlocks(const Rows& rows) : rows(rows) {
+  explicit RowBlocks(const Rows& rows) : rows(rows), lead_rows(lead_rows_of(rows)) {
     const int bytes = rows.length * size_of(rows.dtype);
     const int fitting = (kStagedPacks - (are_aligned(rows) ? 0 : 1)) * kPackBytes / bytes / 8 * 8;
     team_shift = ceil_log2(ceil_div(kReducingThreads, fitting));
     const int warp_rows = std::max(kWarpSize >> team_shift, 8);
     block_rows = std::min(fitting / warp_rows * warp_rows, kMaxBlockRows);
-    constexpr int kOtherBytes = 16;  // a row's label and statistic, at most
-    lead_rows = kLeadBytes / (bytes + kOtherBytes);
     by_packs = bytes % kPackBytes == 0 || bytes >= kLeastBytesByPacks;
     const auto first_byte = [&](int lane) {
       const int member = lane & ((1 << team_shift) - 1);
@@ -188,9 +192,9 @@ struct RowBlocks {
   }
 
   Rows rows;
+  int lead_rows;
   int team_shift;
   int block_rows;
-  int lead_rows;
   int shuffle_mask;
   bool by_packs;
 
