@@ -70,3 +70,11 @@ def test_every_tile_can_run_and_covers_its_rows(gpu, element_bytes, backward, ti
         assert 0 <= (layout.row_blocks - 1) * teams < rows
         needed = max(tiles * -(-size * element_bytes // 128) * 128, backward * 8 * size)
         assert needed <= layout.shared_bytes <= GPUS[gpu][1] - 2048
+
+
+@pytest.mark.parametrize("width", [10001, 10240, 12288, 20480])
+def test_wide_rows_are_cut_finer_than_a_block_needs_to_have_more_in_flight(width):
+    backward = _C.norm_layouts(10000, width, 2, False, *GPUS["H100"])[1]
+    fewest_slices = -(-width // (512 * 2 * 8))
+    assert fewest_slices < backward.slices <= 8
+    assert backward.row_blocks > GPUS["H100"][0] // fewest_slices

@@ -71,32 +71,41 @@ int forward_packs(const Workload& work, bool has_residual, const Gpu& gpu) {
 }
 
 struct Candidate {
-  Layout layout;
-  int resident_rows;
+  Layout layout;  // but for its row_blocks
+  int resident_row_blocks;
+  bool saturates;  // more rows in flight would gain nothing
+
+  [[nodiscard]] int resident_rows() const { return resident_row_blocks * layout.teams_per_block; }
 };
 
-Candidate backward_candidate(const Workload& work, int shares, int staged_bytes, const Gpu& gpu) {
+// With blocks of which a multiprocessor has room for `parts` or more.
+Candidate backward_candidate(const Workload& work, int shares, int parts, int staged_bytes,
+                             const Gpu& gpu) {
   const int packs = shares * packs_per_share(work.element_bytes);
   // At the end the stages hold two sums per element, which kStages of two inputs have room for.
   const int bytes_per_thread = packs * lanes(work) * staged_bytes;
-  const int affordable =
-      (gpu.shared_bytes - 2 * kStaticSharedBytes) / bytes_per_thread / kWarp * kWarp;
-  const int resident_threads = std::min(backward_threads(shares), affordable);
-  const int half = resident_threads / kWarp / 2 * kWarp;
-  Layout layout = form_team(work, gpu, packs, resident_threads);
-  if (shift_period(work) > 1) {
-    // Ragged rows need their teams in multiples, so more of them fill the GPU better (70% against
-    // 54% at width 20001). Larger clusters gain nothing, and only just fit side by side.
-    const Layout finer = form_team(work, gpu, packs, half);
-    if (finer.clustered && finer.slices <= kPortableClusterSize) layout = finer;
-  }
+  const int affordable = (gpu.shared_bytes - 2 * kStaticSharedBytes) / bytes_per_thread;
+  const int warps = std::min(backward_threads(shares), affordable) / kWarp;
+  Layout layout = form_team(work, gpu, packs, std::max(warps / parts, 2) * kWarp);
   // Two blocks that do not wait for each other's barriers beat one (76% against 70% at width 1001).
-  if (layout.slices == 1) layout.teams_per_block = teams_that_fill(half, layout, work, gpu);
+  if (layout.slices == 1)
+    layout.teams_per_block = teams_that_fill(warps / 2 * kWarp, layout, work, gpu);
   const int threads = layout.team_threads * layout.teams_per_block;
-  const int room = gpu.multiprocessors * (resident_threads / threads) / layout.slices;
-  layout.row_blocks = backward_row_blocks(work, layout.teams_per_block, room);
   layout.shared_bytes = threads * bytes_per_thread;
-  return {layout, room * layout.teams_per_block};
+  const int blocks = warps * kWarp / threads;
+  // Rows that each have a whole block need only fill five eighths of the registers (97% against 91%
+  // for three shares at width 3072, on an H200).
+  const bool saturates = layout.slices == 1 && layout.teams_per_block == 1 &&
+                         8 * blocks * packs_per_row(work) >= int64_t{5} * warps * kWarp * packs;
+  return {layout, gpu.multiprocessors * blocks / layout.slices, saturates};
+}
+
+bool pays_to_cut_finer(const Candidate& finer, const Workload& work) {
+  // Each row in flight leaves partial sums, which aligned rows take several rounds to repay.
+  constexpr int kLeastRounds = 8;
+  if (shift_period(work) == 1 && work.rows < kLeastRounds * finer.resident_rows()) return false;
+  // Larger clusters only just fit side by side.
+  return finer.layout.clustered && finer.layout.slices <= kPortableClusterSize;
 }
 
 // Rows of whole packs gain only if they are very short, and every other one starts inside a sector.
@@ -193,13 +202,23 @@ int backward_row_blocks(const Workload& work, int teams_per_block, int resident)
 }
 
 Layout backward_layout(const Workload& work, int most_shares, int staged_bytes, const Gpu& gpu) {
-  const Candidate two = backward_candidate(work, 2, staged_bytes, gpu);
-  if (most_shares == 2 || work.rows <= two.resident_rows) return two.layout;
-  // Two are a little faster, unless they leave much of a multiprocessor idle (83% against 91% at
-  // width 8200, forward plus backward). Teams of under four threads would write parts of sectors.
-  const Candidate three = backward_candidate(work, 3, staged_bytes, gpu);
-  const bool pays = three.resident_rows > two.resident_rows && three.layout.team_threads >= 4;
-  return (pays ? three : two).layout;
+  // Whole rows in two shares are fastest, unless they leave much of a multiprocessor idle. Then
+  // three shares or smaller blocks can put more rows in flight (97% against 60% at width 8200, and
+  // 90% against 81% at 12288, on an H200), which pays from a tenth more.
+  constexpr int kMostParts = 4;
+  Candidate best = backward_candidate(work, 2, 1, staged_bytes, gpu);
+  for (int option = 1; option < (most_shares - 1) * kMostParts; ++option) {
+    if (best.saturates || work.rows <= best.resident_rows()) break;
+    const int parts = 1 + option % kMostParts;
+    const Candidate next =
+        backward_candidate(work, 2 + option / kMostParts, parts, staged_bytes, gpu);
+    // Teams of under four threads would write parts of sectors.
+    const bool sound = parts == 1 ? next.layout.team_threads >= 4 : pays_to_cut_finer(next, work);
+    if (sound && 10 * next.resident_rows() > 11 * best.resident_rows()) best = next;
+  }
+  Layout& layout = best.layout;
+  layout.row_blocks = backward_row_blocks(work, layout.teams_per_block, best.resident_row_blocks);
+  return layout;
 }
 
 }  // namespace apex::norm
