@@ -190,7 +190,8 @@ def sweep(device: str) -> Iterator[Case]:
     for shape in [(1, 50257), (64, 151936), (256, 1000)]:
         yield argmax(shape, 1, FP16, device, limit)
         yield cross_entropy(shape, FP16, device, limit)
-    for length, inner, dtype in [(19, 513 * 513, FP16), (3, 2**18, FP32), (1000, 49, BF16)]:
+    odd_maps = [(19, 513 * 513, FP16), (21, 513 * 513, FP32)]
+    for length, inner, dtype in [*odd_maps, (3, 2**18, FP32), (1000, 49, BF16)]:
         yield argmax((count // (length * inner), length, inner), 1, dtype, device, large(0.9))
     for width in (3, 1001):
         yield argmax((count // width, width), 0, BF16, device, large(0.9))

@@ -36,6 +36,14 @@ def test_enough_rows_for_small_teams(length):
     assert torch.equal(ops.argmax(x, 1), x.argmax(1))
 
 
+@needs_gpu
+@each_dtype()
+@pytest.mark.parametrize("shape", [(1, 150, 300_001), (300, 197, 767), (1, 1500, 32000)], ids=str)
+def test_enough_columns_for_several_waves(dtype, shape):
+    x = torch.randn(shape, device="cuda", dtype=dtype)
+    assert torch.equal(ops.argmax(x, 1), x.argmax(1))
+
+
 @each_dtype()
 @pytest.mark.parametrize(
     "shape", [(40, 9), (37, 1001), (8, 70_008), (5, 150, 64), (3, 4001, 7)], ids=str

@@ -13,20 +13,18 @@ struct ColumnArguments {
   int slice_length;
 };
 
-// Elements of a column that a thread has in flight.
-template <int kLanes>
-constexpr int kDepth = kLanes > 1 ? kBatch : 16;
+// How a thread reads its columns: kLanes side by side, with kDepth elements of each in flight.
+// kResidentBlocks of such threads fill a multiprocessor's registers.
+template <int lanes, int depth, int resident_blocks, bool aligned = true>
+struct ColumnReading {
+  static constexpr int kLanes = lanes, kDepth = depth, kResidentBlocks = resident_blocks;
+  static constexpr bool kAligned = aligned;
+};
 
-// A block reads part of a row, and unaligned parts fetch the sectors at their ends twice. So those
-// get blocks that are twice as wide.
-template <bool kAligned>
-constexpr int kWidening = kAligned ? 0 : 1;
-template <bool kAligned>
-constexpr int kThreads = kBlockThreads << kWidening<kAligned>;
-
-template <class S, int kLanes, bool kAligned, class T = MathOf<S>>
-__global__ void __launch_bounds__(kThreads<kAligned>, kColumnResidentBlocks >> kWidening<kAligned>)
+template <class S, class Reading, class T = MathOf<S>>
+__global__ void __launch_bounds__(kBlockThreads, Reading::kResidentBlocks)
     column_kernel(const __grid_constant__ ColumnArguments<T> arguments) {
+  constexpr int kLanes = Reading::kLanes;
   using Bits = Word<kLanes * sizeof(S)>;
   const auto& [results, problem, groups, slice_length] = arguments;
   const ArgMax<T>& op = results.op;
@@ -44,28 +42,28 @@ __global__ void __launch_bounds__(kThreads<kAligned>, kColumnResidentBlocks >> k
 
   Leaders<S, kLanes> leaders(op);
   const int turns = ceil_div(max(length - static_cast<int>(threadIdx.y), 0), blockDim.y);
-  for (int first = 0; first < turns; first += kDepth<kLanes>) {
-    Bits bits[kDepth<kLanes>];
+  for (int first = 0; first < turns; first += Reading::kDepth) {
+    Bits bits[Reading::kDepth];
 #pragma unroll
-    for (int k = 0; k < kDepth<kLanes>; ++k, next += step) {
+    for (int k = 0; k < Reading::kDepth; ++k, next += step) {
       const bool exists = first + k < turns;
-      if constexpr (!kAligned) {
+      if constexpr (!Reading::kAligned) {
         bits[k] = load_straddling<Bits>(next, 0, exists ? (1U << lanes) - 1 : 0);
       } else if (exists) {
         bits[k] = *reinterpret_cast<const Bits*>(next);
       }
     }
 #pragma unroll
-    for (int k = 0; k < kDepth<kLanes>; ++k) {
+    for (int k = 0; k < Reading::kDepth; ++k) {
       if (first + k < turns) leaders.offer(bits[k], first + k);
     }
   }
 
   // Turning the block's results round in shared memory also makes their stores coalesce.
-  __shared__ T all_keys[kThreads<kAligned> * kLanes];
-  __shared__ int all_places[kThreads<kAligned> * kLanes];
-  __shared__ int64_t all_columns[kThreads<kAligned>];
-  __shared__ int all_lanes[kThreads<kAligned>];
+  __shared__ T all_keys[kBlockThreads * kLanes];
+  __shared__ int all_places[kBlockThreads * kLanes];
+  __shared__ int64_t all_columns[kBlockThreads];
+  __shared__ int all_lanes[kBlockThreads];
   const int thread = threadIdx.y * blockDim.x + threadIdx.x;
 #pragma unroll
   for (int i = 0; i < kLanes; ++i) {
@@ -76,33 +74,53 @@ __global__ void __launch_bounds__(kThreads<kAligned>, kColumnResidentBlocks >> k
   all_lanes[thread] = lanes;
   __syncthreads();
   const int width = blockDim.x * kLanes;
-  for (int i = thread; i < width; i += kThreads<kAligned>) {
+  for (int i = thread; i < width; i += kBlockThreads) {
     if (i % kLanes >= all_lanes[i / kLanes]) continue;
     typename ArgMax<T>::State state{origin + all_places[i], all_keys[i]};
-    for (int j = i + width; j < kThreads<kAligned> * kLanes; j += width) {
+    for (int j = i + width; j < kBlockThreads * kLanes; j += width) {
       state = op(state, {origin + all_places[j], all_keys[j]});
     }
     results.put(all_columns[i / kLanes] + i % kLanes, slice, state);
   }
 }
 
-template <class S, int kLanes, bool kAligned, class T = MathOf<S>>
+// The fewest slices whose blocks come in nearly full waves.
+int64_t slices_that_fill(int64_t blocks_across, int64_t resident) {
+  constexpr int kMostWaves = 4;
+  for (int waves = 1; waves <= kMostWaves; ++waves) {
+    const int64_t slices = waves * resident / blocks_across;
+    if (5 * slices * blocks_across >= 4 * waves * resident) return slices;
+  }
+  return 1;
+}
+
+template <class S, class Reading, class T = MathOf<S>>
 void reduce_columns(const Cuda& cuda, const ArgMaxProblem& problem) {
-  constexpr int64_t kWantedThreads = kColumnBlocks * kBlockThreads;
-  const int64_t groups = ceil_div(problem.inner, kLanes);
+  constexpr int64_t kResident = kMultiprocessors * Reading::kResidentBlocks;
+  constexpr int kWantedWaves = 8;
+  // What repays a thread's share of the block's results, and a slice's partial results.
+  constexpr int kLeastTurns = 32;
+  constexpr int kLeastSliceLength = 256;
+  const int64_t groups = ceil_div(problem.inner, Reading::kLanes);
   const int64_t across = problem.outer * groups;
-  const int64_t along =
-      std::clamp<int64_t>(kWantedThreads / across, 1, ceil_div(problem.length, 2 * kDepth<kLanes>));
-  const int x_shift = std::max(ceil_log2(kThreads<kAligned>) - ceil_log2(along),
-                               std::min(ceil_log2(across), kWarpShift + kWidening<kAligned>));
-  const dim3 threads(1 << x_shift, kThreads<kAligned> >> x_shift);
-  const int slice_length = round_up(std::min(ceil_div(problem.length, ceil_div(along, threads.y)),
-                                             int64_t{kMaxTurns} * threads.y),
-                                    threads.y * kDepth<kLanes>);
+  // Threads share a column to fill the GPU, and a long one also so that the last wave weighs less.
+  const int64_t to_fill = kResident * kBlockThreads / across;
+  const int64_t needed =
+      std::clamp<int64_t>(to_fill, 1, ceil_div(problem.length, 2 * Reading::kDepth));
+  const int64_t wanted =
+      std::min(kWantedWaves * kResident * kBlockThreads / across, problem.length / kLeastTurns);
+  const int x_shift = std::max(kBlockShift - ceil_log2(std::max(needed, wanted)),
+                               std::min(ceil_log2(across), kWarpShift));
+  const dim3 threads(1 << x_shift, kBlockThreads >> x_shift);
+  const int64_t blocks_across = ceil_div(across, threads.x);
+  const int64_t most_slices =
+      std::max(ceil_div(needed, threads.y), problem.length / kLeastSliceLength);
+  const int64_t slices = std::min(slices_that_fill(blocks_across, kResident), most_slices);
+  const int slice_length = std::min(round_up(ceil_div(problem.length, slices), threads.y),
+                                    int64_t{kMaxTurns} * threads.y);
   const Results results(cuda, ArgMax<T>(problem), problem.outer * problem.inner,
                         ceil_div(problem.length, slice_length));
-  launch(cuda, column_kernel<S, kLanes, kAligned>,
-         {block_count(ceil_div(across, threads.x) * results.slices), threads},
+  launch(cuda, column_kernel<S, Reading>, {block_count(blocks_across * results.slices), threads},
          {results, problem, groups, slice_length});
   finish(cuda, results);
 }
@@ -120,14 +138,18 @@ void run(const Cuda& cuda, const ArgMaxProblem& problem) {
     constexpr int kLanes = Slice<S>::kLanes;
     const int64_t steps = problem.inner | problem.outer_stride | problem.length_stride;
     if ((reinterpret_cast<uintptr_t>(problem.data) | steps * sizeof(S)) % kPackBytes == 0) {
-      return reduce_columns<S, kLanes, true>(cuda, problem);
+      using Shallow =
+          ColumnReading<kLanes, 3, 6>;  // 99% against 85% for 3 fp32 classes, on an H200
+      return problem.length <= Shallow::kDepth
+                 ? reduce_columns<S, Shallow>(cuda, problem)
+                 : reduce_columns<S, ColumnReading<kLanes, 6, 4>>(cuda, problem);
     }
     if (are_narrow(problem)) return reduce_narrow_columns<S>(cuda, problem);
-    // Single elements of 16 bits keep too few bytes in flight.
-    if constexpr (sizeof(S) == 2) {
-      if (problem.inner >= kWarpSize * 2) return reduce_columns<S, kLanes, false>(cuda, problem);
+    // So few columns would leave much of each pack idle.
+    if constexpr (kLanes > 2) {
+      if (problem.inner < 8) return reduce_columns<S, ColumnReading<1, 8, 6>>(cuda, problem);
     }
-    reduce_columns<S, 1, true>(cuda, problem);
+    reduce_columns<S, ColumnReading<kLanes, 4, 4, false>>(cuda, problem);
   });
 }
 

@@ -6,9 +6,8 @@
 namespace apex::reduce {
 
 inline constexpr int kMaxTurns = 1 << 16;
-// A block leaves a partial result for each of its columns, so few blocks do best.
-inline constexpr int kColumnResidentBlocks = 4;
-inline constexpr int64_t kColumnBlocks = 128 * kColumnResidentBlocks;  // fills an H100 once
+// A block leaves a partial result for each of its columns, so it is best to fill the GPU only once.
+inline constexpr int64_t kMultiprocessors = 128;  // about an H100's
 
 template <class S, int kLanes>
 class Leaders {

@@ -10,6 +10,7 @@
 namespace apex::reduce {
 
 inline constexpr int kNarrowBatch = 2 * kBatch;
+inline constexpr int kNarrowResidentBlocks = 4;
 
 // The fewest whole packs that are also whole rows.
 inline int64_t period_packs(const ArgMaxProblem& problem) {
@@ -32,7 +33,7 @@ struct NarrowArguments {
 };
 
 template <class S, class T = MathOf<S>>
-__global__ void __launch_bounds__(kBlockThreads, kColumnResidentBlocks)
+__global__ void __launch_bounds__(kBlockThreads, kNarrowResidentBlocks)
     narrow_kernel(const __grid_constant__ NarrowArguments<T> arguments) {
   constexpr int kLanes = Slice<S>::kLanes;
   const auto& [results, problem, split, turn_packs] = arguments;
@@ -106,7 +107,8 @@ void reduce_narrow_columns(const Cuda& cuda, const ArgMaxProblem& problem) {
   Split split{kBlockShift};
   const int64_t packs = split.packs({problem.data, problem.dtype, problem.outer,
                                      problem.length * problem.inner, problem.outer_stride});
-  const int64_t wanted = std::max<int64_t>(kColumnBlocks / problem.outer, 1);
+  const int64_t wanted =
+      std::max<int64_t>(kMultiprocessors * kNarrowResidentBlocks / problem.outer, 1);
   const int64_t turns = ceil_div(packs, wanted * turn_packs);
   split.slice_packs = turn_packs * round_up(std::min<int64_t>(turns, kMaxTurns), kNarrowBatch);
   split.slices = ceil_div(packs, split.slice_packs);
