@@ -72,15 +72,11 @@ __global__ void __launch_bounds__(kBlockThreads, Reading::kResidentBlocks)
   }
   all_columns[thread] = outer * problem.inner + column;
   all_lanes[thread] = lanes;
-  __syncthreads();
   const int width = blockDim.x * kLanes;
+  fold_leaders(op, all_keys, all_places, blockDim.y, width, thread);
   for (int i = thread; i < width; i += kBlockThreads) {
     if (i % kLanes >= all_lanes[i / kLanes]) continue;
-    typename ArgMax<T>::State state{origin + all_places[i], all_keys[i]};
-    for (int j = i + width; j < kBlockThreads * kLanes; j += width) {
-      state = op(state, {origin + all_places[j], all_keys[j]});
-    }
-    results.put(all_columns[i / kLanes] + i % kLanes, slice, state);
+    results.put(all_columns[i / kLanes] + i % kLanes, slice, {origin + all_places[i], all_keys[i]});
   }
 }
 

@@ -69,4 +69,22 @@ class Leaders<S, 8> {
   uint32_t turns_[4] = {};
 };
 
+// A block's leaders in shared memory, as `rows` of `width` columns, are folded in half until the
+// first row has the best of each column.
+template <class T>
+__device__ void fold_leaders(const ArgMax<T>& op, T* keys, int* places, int rows, int width,
+                             int thread) {
+  for (; rows > 1; rows -= rows / 2) {
+    __syncthreads();
+    const int distance = (rows - rows / 2) * width;
+#pragma unroll 1
+    for (int i = thread; i < rows / 2 * width; i += kBlockThreads) {
+      const auto best = op({places[i], keys[i]}, {places[i + distance], keys[i + distance]});
+      keys[i] = best.key;
+      places[i] = best.index;
+    }
+  }
+  __syncthreads();
+}
+
 }  // namespace apex::reduce

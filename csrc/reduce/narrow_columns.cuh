@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kBlockThreads, kNarrowResidentBlocks)
     for (int late = max(turn - kNarrowBatch, 1); late < turn; ++late) offer_if_partial(late);
   }
 
-  // The lanes of one turn are rows of `inner` columns, and are folded in half until one is left.
+  // The lanes of one turn are rows of `inner` columns.
   __shared__ T keys[kBlockThreads * kLanes];
   __shared__ int positions[kBlockThreads * kLanes];
 #pragma unroll
@@ -80,17 +80,7 @@ __global__ void __launch_bounds__(kBlockThreads, kNarrowResidentBlocks)
     keys[place.member * kLanes + i] = leaders.key(i);
     positions[place.member * kLanes + i] = pack_at(leaders.turn(i)) * kLanes + i;
   }
-  for (int rows = turn_packs * kLanes / inner; rows > 1; rows -= rows / 2) {
-    __syncthreads();
-    const int distance = (rows - rows / 2) * inner;
-#pragma unroll 1
-    for (int i = place.member; i < rows / 2 * inner; i += kBlockThreads) {
-      const auto best = op({positions[i], keys[i]}, {positions[i + distance], keys[i + distance]});
-      keys[i] = best.key;
-      positions[i] = best.index;
-    }
-  }
-  __syncthreads();
+  fold_leaders(op, keys, positions, turn_packs * kLanes / inner, inner, place.member);
   for (int i = place.member; i < inner; i += kBlockThreads) {
     // A lane that found nothing may name a position before the matrix.
     const int64_t position = slice.column(0) + positions[i];
