@@ -84,15 +84,27 @@ def argmax(shape: Shape, dim: int, dtype: torch.dtype, device: str, limit: Limit
     )
 
 
+# Each touches all of a vector's memory sectors, and so has its floor.
+VIEWS = {"": slice(None), "unaligned": slice(1, None), "strided": slice(None, None, 2)}
+
+
 def pairwise(
-    name: str, size: int, dtype: torch.dtype, backward: bool, device: str, limit: Limit
+    name: str,
+    size: int,
+    dtype: torch.dtype,
+    backward: bool,
+    device: str,
+    limit: Limit,
+    view: str = "",
 ) -> Case:
     def draw() -> list:
         high = 1 / 64 if name == "dot" else 4  # a dot product must stay within fp16
-        return [torch.rand(size, device=device, dtype=dtype).mul_(high) for _ in range(2)]
+        return [
+            torch.rand(size, device=device, dtype=dtype).mul_(high)[VIEWS[view]] for _ in range(2)
+        ]
 
     return case(
-        f"{name} {label((size,), dtype)}",
+        f"{name} {label((size,), dtype)} {view}".strip(),
         {"apex": getattr(ops, name), "torch": getattr(torch if name == "dot" else F, name)},
         draw,
         size * dtype.itemsize * (5 if backward else 2),
@@ -193,6 +205,8 @@ def sweep(device: str) -> Iterator[Case]:
     odd_maps = [(19, 513 * 513, FP16), (21, 513 * 513, FP32)]
     for length, inner, dtype in [*odd_maps, (3, 2**18, FP32), (1000, 49, BF16)]:
         yield argmax((count // (length * inner), length, inner), 1, dtype, device, large(0.9))
+    for shape in [(1000, 10), (50257, 8)]:
+        yield argmax(shape, 0, BF16, device, limit)
     for width in (3, 1001):
         yield argmax((count // width, width), 0, BF16, device, large(0.9))
     for name, size, dtype in itertools.product(
@@ -200,6 +214,10 @@ def sweep(device: str) -> Iterator[Case]:
     ):
         by_size = large(0.9) if size > count / 2 else limit
         yield pairwise(name, size, dtype, name != "dot", device, by_size)
+    for name, view, dtype in itertools.product(
+        ("dot", "smooth_l1_loss"), ("unaligned", "strided"), (BF16, FP32)
+    ):
+        yield pairwise(name, count, dtype, False, device, limit, view)
 
 
 def cases(device: str) -> Iterator[Case]:

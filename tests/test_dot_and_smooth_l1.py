@@ -86,6 +86,16 @@ def test_dot_beyond_the_range_of_fp16(device):
     assert x.grad.unique().tolist() == [2**15]
 
 
+@needs_gpu
+@each_dtype(dtypes=HALVES)
+@pytest.mark.parametrize("view", [slice(1, None), slice(None, None, 2)], ids=str)
+def test_long_unaligned_or_strided_halves_are_summed_in_fp32(dtype, view):
+    x, y = (torch.zeros(2**24 + 2, device="cuda", dtype=dtype)[view] for _ in range(2))
+    # All but the last product cancel, and each alone is beyond fp16.
+    x[:64], x[-65:-1], x[-1] = 256, -256, 3
+    assert ops.dot(x, y.fill_(512)).item() == 1536
+
+
 def test_dot_of_integers(device):
     x = torch.tensor([2**40 + 1, 3])
     assert ops.dot(x, torch.tensor([1, 2])).item() == 2**40 + 7
