@@ -96,13 +96,13 @@ Candidate backward_candidate(const Workload& work, int shares, int parts, int st
   // Rows that each have a whole block need only fill five eighths of the registers (97% against 91%
   // for three shares at width 3072, on an H200).
   const bool saturates = layout.slices == 1 && layout.teams_per_block == 1 &&
-                         8 * blocks * packs_per_row(work) >= int64_t{5} * warps * kWarp * packs;
+                         8 * packs_per_row(work) * blocks >= int64_t{5} * warps * kWarp * packs;
   return {layout, gpu.multiprocessors * blocks / layout.slices, saturates};
 }
 
 bool pays_to_cut_finer(const Candidate& finer, const Workload& work) {
   // Each row in flight leaves partial sums, which aligned rows take several rounds to repay.
-  constexpr int kLeastRounds = 8;
+  constexpr int64_t kLeastRounds = 8;
   if (shift_period(work) == 1 && work.rows < kLeastRounds * finer.resident_rows()) return false;
   // Larger clusters only just fit side by side.
   return finer.layout.clustered && finer.layout.slices <= kPortableClusterSize;
