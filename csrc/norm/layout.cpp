@@ -207,14 +207,14 @@ Layout backward_layout(const Workload& work, int most_shares, int staged_bytes, 
   // 90% against 81% at 12288, on an H200), which pays from a tenth more.
   constexpr int kMostParts = 4;
   Candidate best = backward_candidate(work, 2, 1, staged_bytes, gpu);
-  for (int option = 1; option < (most_shares - 1) * kMostParts; ++option) {
-    if (best.saturates || work.rows <= best.resident_rows()) break;
-    const int parts = 1 + option % kMostParts;
-    const Candidate next =
-        backward_candidate(work, 2 + option / kMostParts, parts, staged_bytes, gpu);
-    // Teams of under four threads would write parts of sectors.
-    const bool sound = parts == 1 ? next.layout.team_threads >= 4 : pays_to_cut_finer(next, work);
-    if (sound && 10 * next.resident_rows() > 11 * best.resident_rows()) best = next;
+  const auto wants_more = [&] { return !best.saturates && work.rows > best.resident_rows(); };
+  for (int shares = 2; shares <= most_shares; ++shares) {
+    for (int parts = shares == 2 ? 2 : 1; parts <= kMostParts && wants_more(); ++parts) {
+      const Candidate next = backward_candidate(work, shares, parts, staged_bytes, gpu);
+      // Teams of under four threads would write parts of sectors.
+      const bool sound = parts == 1 ? next.layout.team_threads >= 4 : pays_to_cut_finer(next, work);
+      if (sound && 10 * next.resident_rows() > 11 * best.resident_rows()) best = next;
+    }
   }
   Layout& layout = best.layout;
   layout.row_blocks = backward_row_blocks(work, layout.teams_per_block, best.resident_row_blocks);

@@ -6,7 +6,7 @@
 namespace apex::reduce {
 
 inline constexpr int kMaxTurns = 1 << 16;
-// A block leaves a partial result for each of its columns, so it is best to fill the GPU only once.
+// A block leaves a partial result for each of its columns, so slices only just fill the GPU.
 inline constexpr int64_t kMultiprocessors = 128;  // about an H100's
 
 template <class S, int kLanes>
