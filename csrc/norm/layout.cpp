@@ -14,6 +14,7 @@ namespace {
 
 constexpr int kWarp = 32;
 constexpr int kDriverSharedBytes = 1024;
+constexpr int kLargestGroup = 18;  // of the multiprocessors that a cluster can span
 
 int lanes(const Workload& work) { return 16 / work.element_bytes; }
 
@@ -57,7 +58,8 @@ int forward_packs(const Workload& work, bool has_residual, const Gpu& gpu) {
   // Two keep a short row's accesses together (95% against 89% at width 64). Rows that start inside
   // a sector need that for longer (93% against 80% at 104), if the team is two thirds full.
   if (row_packs <= (ragged ? 16 : 8)) return 2;
-  if (row_packs % 2 != 0 && row_packs <= 16 && 3 * row_packs > 4 * threads(2)) return 2;
+  const bool splits_sectors = !ragged && row_packs % 2 != 0;
+  if (splits_sectors && row_packs <= 32 && 3 * row_packs > 4 * threads(2)) return 2;
   // Beside a residual, four already fill the registers.
   if (has_residual) return 4;
   // Eight put off the cluster (96% against 91% at 32768).
@@ -65,8 +67,10 @@ int forward_packs(const Workload& work, bool has_residual, const Gpu& gpu) {
   // A ragged row that leaves part of a warp idle does better in half of one (67% against 53% at
   // 700, on an H200).
   if (ragged && row_packs > 5 * kWarp / 2 && row_packs <= 7 * kWarp / 2) return 8;
-  // Five can spare a team that would be half idle (87% against 64% at 1030).
-  const bool may_take_five = threads(5) >= 8 && (ragged || threads(5) <= kWarp);
+  // Five can spare a team that would be half idle (87% against 64% at 1030), but a small team
+  // loses more by split sectors (91% against 94% at 280).
+  const int least_threads = splits_sectors ? 16 : 8;
+  const bool may_take_five = threads(5) >= least_threads && (ragged || threads(5) <= kWarp);
   return may_take_five && threads(5) < threads(4) ? 5 : 4;
 }
 
@@ -87,6 +91,12 @@ Candidate backward_candidate(const Workload& work, int shares, int parts, int st
   const int affordable = (gpu.shared_bytes - 2 * kStaticSharedBytes) / bytes_per_thread;
   const int warps = std::min(backward_threads(shares), affordable) / kWarp;
   Layout layout = form_team(work, gpu, packs, std::max(warps / parts, 2) * kWarp);
+  // A group of multiprocessors has room for only one cluster of this size, which may as well fill
+  // it (77% against 72% at width 100000).
+  if (layout.clustered && 2 * layout.slices > kLargestGroup) {
+    const int64_t slice_threads = ceil_div(packs_per_row(work), int64_t{packs} * kMaxClusterSize);
+    layout = form_team(work, gpu, packs, static_cast<int>(round_up(slice_threads, kWarp)));
+  }
   // Two blocks that do not wait for each other's barriers beat one (76% against 70% at width 1001).
   if (layout.slices == 1)
     layout.teams_per_block = teams_that_fill(warps / 2 * kWarp, layout, work, gpu);
