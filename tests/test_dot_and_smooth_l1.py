@@ -17,6 +17,7 @@ from support import (
     needs_gpu,
     repeated,
 )
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from apex import ops
 
@@ -76,6 +77,57 @@ def test_strided_and_unaligned_operands(device, dtype):
     for inputs in [(a, b), (b, a), (a, y.view(100, 150).T)]:
         check_smooth_l1(inputs, reduction="none")
         check_smooth_l1(inputs, reduction="sum")
+
+
+VIEWS = {
+    "boxes": lambda x: x.view(-1, 6)[:, :4],
+    "long lines": lambda x: x.view(9, -1)[:, 3:],
+    "every other": lambda x: x.view(54, -1)[::2, 1::2],
+    "crop": lambda x: x.view(3, 3, 36, -1)[:, 1:, 1:-1, 2:-1],
+    "channels last": lambda x: x.view(6, 6, -1, 3).permute(0, 3, 1, 2),
+    "repeated rows": lambda x: x[:700].expand(31, 1, -1),
+    "five axes": lambda x: x.view(3, 3, 6, 6, -1)[1:, 1:, 1:, 1:, 1:],
+    "six axes": lambda x: x.view(3, 3, 3, 3, 4, -1)[1:, 1:, 1:, 1:, 1:, 1:],
+}
+
+
+@each_dtype()
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_smooth_l1_on_views(device, dtype, view, reduction):
+    x, y = (VIEWS[view](Guarded()(base, 1)) for base in pair(324 * 111, device, dtype))
+    for inputs in [(x, y), (x, y.contiguous()), (x.contiguous(), y.float())]:
+        loss = check_smooth_l1(inputs, reduction=reduction)
+        if reduction == "none":
+            assert_same_bits(loss, ops.smooth_l1_loss(*(t.contiguous() for t in inputs), "none"))
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_traced_results_have_the_real_strides(device, view):
+    x, y = (VIEWS[view](base) for base in pair(324 * 111, device, torch.float32))
+    calls = [
+        lambda x, y: torch.ops.apex.smooth_l1(x, y, 0, 1.0, x.dtype),
+        lambda x, y: torch.ops.apex.smooth_l1_backward(y, x, y, 0, 1.0, False, True)[0],
+    ]
+    for call in calls:
+        for mode in ("fake", "symbolic"):
+            result = make_fx(call, tracing_mode=mode)(x, y).graph.output_node().args[0]
+            assert result.meta["val"].stride() == call(x, y).stride()
+
+
+def test_smooth_l1_keeps_channels_last(device):
+    x, y = (t.to(memory_format=torch.channels_last) for t in pair((2, 3, 4, 5), device, None))
+    loss = ops.smooth_l1_loss(x.requires_grad_(), y, "none")
+    (gradient,) = torch.autograd.grad(loss.sum(), x)
+    assert loss.stride() == gradient.stride() == x.stride()
+
+
+@needs_gpu
+def test_strided_inputs_are_not_copied():
+    x, y = (t[:, 1:] for t in pair((1024, 1024), "cuda", torch.float32))
+    torch.cuda.reset_peak_memory_stats()
+    ops.smooth_l1_loss(x, y)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < x.numel()
 
 
 def test_dot_beyond_the_range_of_fp16(device):
@@ -166,6 +218,18 @@ def test_more_than_2_to_the_31_elements():
     assert (product.item(), loss.item()) == (-27, 16.5)
     (product + loss).backward()
     assert x.grad[places].tolist() == [-2] * 3
+
+
+@needs_gpu
+@pytest.mark.huge
+@pytest.mark.parametrize("span", [2**32 - 2, 2**32 + 2])
+def test_strided_offsets_around_32_bits(span):
+    x = torch.zeros(span, device="cuda", dtype=torch.float16)
+    x[-2] = 3
+    for vector in (x[::2], x[:: span - 2]):
+        assert ops.dot(vector, vector).item() == 9
+    matrix = x.view(2, -1)[:, -2:]
+    assert ops.smooth_l1_loss(matrix, torch.zeros_like(matrix), "sum").item() == 2.5
 
 
 @needs_gpu

@@ -4,8 +4,8 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include "bindings/apply_one.h"
 #include "bindings/tensor_ops.h"
-#include "bindings/work.h"
 #include "loss/cross_entropy.h"
 #include "loss/smooth_l1.h"
 
@@ -36,15 +36,16 @@ template <bool kRun>
 Tensor smooth_l1(const Tensor& input, const Tensor& target, int64_t reduction, double beta,
                  ScalarType type) {
   check_smooth_l1(input, target, beta);
-  Tensor result = allocate<kRun>(loss_sizes(target, reduction), input, type);
+  Tensor result = reduction == Reduction::None ? allocate_like<kRun>(input, type)
+                                               : allocate<kRun>({}, input, type);
   if constexpr (kRun) {
     Work work(input.device());
     const loss::SmoothL1 function(beta);
     if (reduction == Reduction::None) {
-      work.apply_one(loss::SmoothL1Each{{}, function}, {&input, &target, &result});
+      apply_one(work, loss::SmoothL1Each{{}, function}, {&input, &target, &result});
     } else {
-      work.total(loss::SmoothL1Total{{}, function}, input, target, result,
-                 weight_of_each(input, reduction));
+      apply_one(work, loss::SmoothL1Total{{}, function}, {&input, &target},
+                total_in(result, weight_of_each(input, reduction)));
     }
   }
   return result;
@@ -57,10 +58,8 @@ std::vector<Tensor> smooth_l1_backward(const Tensor& upstream, const Tensor& inp
   check_smooth_l1(input, target, beta);
   check_operand(upstream, "the loss's gradient", input, loss_sizes(target, reduction));
   std::vector<Tensor> results;
-  if (needs_dinput)
-    results.push_back(allocate<kRun>(input.sym_sizes(), input, input.scalar_type()));
-  if (needs_dtarget)
-    results.push_back(allocate<kRun>(input.sym_sizes(), input, target.scalar_type()));
+  if (needs_dinput) results.push_back(allocate_like<kRun>(input, input.scalar_type()));
+  if (needs_dtarget) results.push_back(allocate_like<kRun>(input, target.scalar_type()));
   if constexpr (kRun) {
     Work work(input.device());
     const bool reduced = reduction != Reduction::None;
@@ -68,9 +67,10 @@ std::vector<Tensor> smooth_l1_backward(const Tensor& upstream, const Tensor& inp
                                     loss::SmoothL1(beta),
                                     reduced ? work.scalar(upstream, "the loss's gradient") : 0.0,
                                     weight_of_each(input, reduction)};
-    work.apply_one(
-        op, {&input, &target, reduced ? nullptr : &upstream,
-             needs_dinput ? &results.front() : nullptr, needs_dtarget ? &results.back() : nullptr});
+    apply_one(
+        work, op,
+        {&input, &target, reduced ? nullptr : &upstream, needs_dinput ? &results.front() : nullptr,
+         needs_dtarget ? &results.back() : nullptr});
   }
   return results;
 }

@@ -5,6 +5,7 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
 
 #include "bindings/literal.h"
 #include "bindings/tensor_fields.h"
@@ -48,6 +49,13 @@ template <bool kRun>
 at::Tensor allocate(c10::SymIntArrayRef sizes, const at::Tensor& beside, at::ScalarType type) {
   if constexpr (kRun) return empty_on(beside.device(), c10::asIntArrayRefUnchecked(sizes), type);
   return at::empty_symint(sizes, beside.options().dtype(type));
+}
+
+// Dense, with its axes in the same order in memory as the model's.
+template <bool kRun>
+at::Tensor allocate_like(const at::Tensor& model, at::ScalarType type) {
+  if (kRun && model.is_contiguous()) return allocate<kRun>(model.sym_sizes(), model, type);
+  return at::empty_like(model, model.options().dtype(type));
 }
 
 inline const void* readable(const at::Tensor& tensor) {

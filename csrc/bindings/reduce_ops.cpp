@@ -2,13 +2,12 @@
 #include <ATen/TensorUtils.h>
 #include <ATen/ops/argmax.h>
 #include <ATen/ops/argmin.h>
-#include <ATen/ops/dot.h>
 #include <c10/util/accumulate.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include "bindings/apply_one.h"
 #include "bindings/tensor_ops.h"
-#include "bindings/work.h"
 #include "multi_tensor/ops.h"
 #include "reduce/argmax.h"
 #include "reduce/dot.h"
@@ -77,32 +76,17 @@ Tensor argmax(const Tensor& x, std::optional<int64_t> dim, bool keepdim, bool le
   return indices;
 }
 
-// The engine would copy strided vectors, and read unaligned ones by elements. cuBLAS takes them in
-// place (90% of the bandwidth against 41 and 65%). Its fp32 sum is as good as ours in 16 bits.
-bool suits_cublas(const Tensor& x, const Tensor& y, ScalarType type) {
-  constexpr int64_t kLeastUnaligned = 1 << 23;  // which repays its slower start
-  if (!x.is_cuda() || c10::elementSize(type) != 2) return false;
-  bool is_awkward = false;
-  for (const Tensor* vector : {&x, &y}) {
-    const int64_t stride = vector->stride(0);
-    if (vector->scalar_type() != type || stride == 0 ||
-        vector->numel() * stride > std::numeric_limits<int>::max())
-      return false;
-    const bool aligned = reinterpret_cast<uintptr_t>(readable(*vector)) % 16 == 0;
-    is_awkward |= !vector->is_contiguous() || (!aligned && vector->numel() >= kLeastUnaligned);
-  }
-  return is_awkward;
-}
-
 template <bool kRun>
 Tensor dot(const Tensor& x, const Tensor& y, ScalarType type) {
   TORCH_CHECK(x.dim() == 1, "dot takes vectors, but x has shape ", x.sym_sizes());
   check_operand(x, "x", x);
   check_operand(y, "y", x, x.sym_sizes());
   TORCH_CHECK(to_dtype(type) != DType::kAbsent, "dot cannot return ", type);
-  if (kRun && suits_cublas(x, y, type)) return at::dot(x, y);
   Tensor result = allocate<kRun>({}, x, type);
-  if constexpr (kRun) Work(x.device()).total(reduce::Dot{}, x, y, result);
+  if constexpr (kRun) {
+    Work work(x.device());
+    apply_one(work, reduce::Dot{}, {&x, &y}, total_in(result));
+  }
   return result;
 }
 
@@ -114,12 +98,10 @@ std::vector<Tensor> dot_backward(const Tensor& upstream, const Tensor& x, const 
   if (needs_dy) results.push_back(allocate<kRun>(x.sym_sizes(), x, y.scalar_type()));
   if constexpr (kRun) {
     Work work(x.device());
-    RowList<2> rows;
-    if (needs_dx) work.append<2>(rows, {&y, &results.front()}, 0b10);
-    if (needs_dy) work.append<2>(rows, {&x, &results.back()}, 0b10);
     // It keeps its precision, where ATen would round it to the vectors' dtype.
     const multi_tensor::Scale op{{}, work.scalar(upstream, "the gradient")};
-    work.run([&](const auto& backend) { apply(backend, op, rows); });
+    if (needs_dx) apply_one(work, op, {&y, &results.front()});
+    if (needs_dy) apply_one(work, op, {&x, &results.back()});
   }
   return results;
 }

@@ -57,28 +57,6 @@ class Work : public Executor {
     return fields.is_dense_on(device()) && fields.dtype() != DType::kAbsent;
   }
 
-  // Runs an op on single tensors, whose results are new and dense.
-  template <class Op>
-  void apply_one(const Op& op, const Tensors<Op::kOperands>& tensors) {
-    unsigned written = 0;
-    for (int k = 0; k < Op::kOperands; ++k) {
-      if (Op::has(multi_tensor::kWrite, k) && tensors[k] != nullptr) written |= 1U << k;
-    }
-    const std::array rows{row(tensors, written)};
-    run([&](const auto& backend) { apply(backend, op, rows); });
-  }
-
-  // Writes `factor` times the op's sum over two tensors to a new one.
-  template <std::derived_from<multi_tensor::PairTotal> Op>
-  void total(const Op& op, const at::Tensor& x, const at::Tensor& y, const at::Tensor& result,
-             double factor = 1) {
-    const std::array rows{row(std::array{&x, &y}, 0)};
-    const multi_tensor::NormOutputs outputs{.total = result.mutable_data_ptr(),
-                                            .total_dtype = to_dtype(result.scalar_type()),
-                                            .factor = factor};
-    run([&](const auto& backend) { apply(backend, op, rows, {backend, rows, outputs}); });
-  }
-
   // Has autograd see the tensor as changed in place, once begin_writes() is called.
   void will_write(const at::Tensor& tensor) { changing_.push_back(tensor.unsafeGetTensorImpl()); }
   void expect_writes(size_t count) { changing_.reserve(count); }

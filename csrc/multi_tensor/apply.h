@@ -117,6 +117,7 @@ struct Elementwise {
   static constexpr int kMinBlocks =
       0;  // per multiprocessor, if an op would take too many registers
   static constexpr bool kTakesFp64 = true;
+  static constexpr bool kStrided = false;     // see strided.h
   static constexpr bool kMovesBits = false;   // so that one 16-bit dtype throughout may be kBits16
   static constexpr bool kSinglePass = false;  // it calls each() once, and last
   static constexpr unsigned kSinglePassLacks = 0;  // or does so if these operands are absent

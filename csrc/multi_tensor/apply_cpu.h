@@ -39,9 +39,9 @@ void run_chunk(Isa isa, const Op& op, Rows<Op> rows, const Chunk& chunk, int64_t
   if (op.template skips<T>(chunk.row)) return;
   const auto& tensors = rows[chunk.row];
   const int64_t end = std::min(tensors.numel, chunk.begin + kChunkSize<Op, Cpu>);
-  const bool prefetches = isa == Isa::kAvx512;
+  const bool prefetches = isa == Isa::kAvx512 && !Op::kStrided;
   const int64_t tile_size = prefetches && Op::kOperands > 2 ? kShortTile : kLongTile;
-  with_tile<T, Op>(isa, tensors, chunk.row, typename Op::FastTypes{}, [&](auto& tile) {
+  with_tile<T>(isa, op, tensors, chunk.row, typename Op::FastTypes{}, [&](auto& tile) {
     for (int64_t first = chunk.begin; first < end; first += tile_size) {
       const int64_t size = std::min(tile_size, end - first);
       // Past the end of this tensor it goes on in the next, which no hardware would foresee.

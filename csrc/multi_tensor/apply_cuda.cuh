@@ -58,10 +58,11 @@ __device__ bool take_path(uint8_t path, Signatures<kTypes...>, Visit visit) {
 
 // Calls body(tile) between the loads and the stores of this thread's part of the chunk.
 template <class T, class Op, class Body>
-__device__ void visit_chunk(const Entry<Op>& entry, int row, int chunk, bool is_last, Body body) {
+__device__ void visit_chunk(const Op& op, const Entry<Op>& entry, int row, int chunk, bool is_last,
+                            Body body) {
   constexpr int64_t kSize = kChunkSize<Op, Cuda>;
   const int size = is_last ? entry.last_chunk_size : kSize;
-  const auto visit = [&]<class AccessType>(AccessType access) {
+  const auto visit = [&]<class AccessType>(const AccessType& access) {
     ThreadTile<Op, T, AccessType> tile(entry, row, chunk * kSize, access);
     tile.load();
     body(tile);
@@ -71,7 +72,11 @@ __device__ void visit_chunk(const Entry<Op>& entry, int row, int chunk, bool is_
   if constexpr (std::same_as<T, float>) {
     if (size == kSize && take_path<Op>(entry.path, typename Op::FastTypes{}, visit)) return;
   }
-  visit(ScalarAccess{size});
+  if constexpr (Op::kStrided) {
+    visit(StridedAccess<Op>(op.strides, chunk * kSize, size));
+  } else {
+    visit(ScalarAccess{size});
+  }
 }
 
 // The result is valid in thread 0.
@@ -97,11 +102,11 @@ __global__ void __launch_bounds__(kBlockThreads, Op::kMinBlocks)
   const bool skipped = op.template skips<T>(row);
 
   if constexpr (Op::kTerms == 0) {
-    if (!skipped) visit_chunk<T>(entry, row, chunk, is_last, [&](auto& tile) { op(tile); });
+    if (!skipped) visit_chunk<T>(op, entry, row, chunk, is_last, [&](auto& tile) { op(tile); });
   } else {
     Terms<T, Op::kTerms> terms{};
     if (!skipped) {
-      visit_chunk<T>(entry, row, chunk, is_last, [&](auto& tile) { terms = op(tile); });
+      visit_chunk<T>(op, entry, row, chunk, is_last, [&](auto& tile) { terms = op(tile); });
     }
     terms = reduce_block<kBlockThreads, typename Op::Norm>(terms);
     if (threadIdx.x != 0) return;

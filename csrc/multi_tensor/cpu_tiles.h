@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "core/simd.h"
-#include "multi_tensor/apply.h"
+#include "multi_tensor/strided.h"
 
 namespace apex::multi_tensor::on_cpu {
 
@@ -118,6 +118,66 @@ class CacheTile {
   int64_t size_ = 0;
   simd::Window<T> windows_[Op::kOperands];
   alignas(64) T buffers_[Op::kOperands][kLongTile];
+};
+
+// For a Strided op. It gathers a tile of each input that is not dense there.
+template <class Op, class T>
+class GatheringTile : public CacheTile<Op, T> {
+ public:
+  GatheringTile(Isa isa, const Op& op, const Row<Op::kOperands>& tensors, int row)
+      : CacheTile<Op, T>(isa, dense_, row),
+        strides_(op.strides),
+        tensors_(tensors),
+        dense_(tensors) {}
+
+  void load(int64_t first, int64_t size) {
+    for (int k = 0; k < Op::kOperands; ++k) {
+      dispatch<sizeof(T)>(tensors_.dtype[k], [&]<class S>(Type<S>) {
+        S* const data = static_cast<S*>(tensors_.data[k]);
+        dense_.data[k] = Op::has(kRead, k) ? gather(k, data, first, size) : data + first;
+      });
+    }
+    CacheTile<Op, T>::load(0, size);
+  }
+
+ private:
+  static constexpr int64_t kLeastCopied = 16;
+  static constexpr int64_t kLead = 256;  // elements
+
+  template <class S>
+  S* gather(int k, S* data, uint32_t first, int64_t size) {
+    const int64_t step = strides_.steps[k];
+    const int64_t line = strides_.line_length;
+    int64_t rest_of_line = line - first % strides_.line_length;
+    if (step == 1 && rest_of_line >= size) return data + offset(k, first);
+    S* const gathered = reinterpret_cast<S*>(gathered_[k]);
+    for (int64_t done = 0; done < size; done += std::exchange(rest_of_line, line)) {
+      const int64_t count = std::min(rest_of_line, size - done);
+      const S* source = data + offset(k, first + done);
+      if (step == 1 && count >= kLeastCopied) {
+        std::copy_n(source, count, gathered + done);
+        continue;
+      }
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < count; ++i) {
+        __builtin_prefetch(source + (i + kLead) * step);  // or memory would idle while the op works
+        gathered[done + i] = source[i * step];
+      }
+    }
+    return gathered;
+  }
+
+  [[nodiscard]] uint32_t offset(int k, uint32_t index) const {
+    uint32_t total = 0;
+    strides_.for_each_term(
+        [&](const uint32_t* distances, auto count_of) { total += count_of(index) * distances[k]; });
+    return total;
+  }
+
+  const Strides<Op::kOperands>& strides_;
+  const Row<Op::kOperands>& tensors_;
+  Row<Op::kOperands> dense_;  // the current tile
+  alignas(64) std::byte gathered_[Op::kOperands][kLongTile * sizeof(T)];
 };
 
 // For an op that writes in a single pass, on 16-bit operands. Converting inside that pass overlaps
@@ -257,8 +317,8 @@ class DirectTile {
 
 // Calls visit(tile) with the fastest kind that takes the row.
 template <class T, class Op, Signature... kTypes, class Visit>
-void with_tile(Isa isa, const Row<Op::kOperands>& tensors, int row, Signatures<kTypes...> /*fast*/,
-               Visit visit) {
+void with_tile(Isa isa, const Op& op, const Row<Op::kOperands>& tensors, int row,
+               Signatures<kTypes...> /*fast*/, Visit visit) {
   [[maybe_unused]] const auto visit_directly = [&]<Signature kCandidate>() {
     if constexpr (std::same_as<T, float> && DirectTile<Op, kCandidate>::is_worthwhile()) {
       if (!DirectTile<Op, kCandidate>::takes(isa, tensors)) return false;
@@ -269,8 +329,13 @@ void with_tile(Isa isa, const Row<Op::kOperands>& tensors, int row, Signatures<k
     return false;
   };
   if ((visit_directly.template operator()<kTypes>() || ...)) return;
-  CacheTile<Op, T> tile(isa, tensors, row);
-  visit(tile);
+  if constexpr (Op::kStrided) {
+    GatheringTile<Op, T> tile(isa, op, tensors, row);
+    visit(tile);
+  } else {
+    CacheTile<Op, T> tile(isa, tensors, row);
+    visit(tile);
+  }
 }
 
 }  // namespace apex::multi_tensor::on_cpu

@@ -5,6 +5,7 @@
 
 #include "core/lanes.cuh"
 #include "core/pack.cuh"
+#include "multi_tensor/strided.h"
 #include "multi_tensor/table.cuh"
 
 namespace apex::multi_tensor {
@@ -32,6 +33,24 @@ struct ScalarAccess {
   }
 };
 
+// The same, for inputs that are not dense.
+template <class Op>
+struct StridedAccess : ScalarAccess {
+  __device__ StridedAccess(const Strides<Op::kOperands>& strides, uint32_t chunk_begin, int size)
+      : ScalarAccess{size} {
+    strides.for_each_term([&](const uint32_t* distances, auto count_of) {
+#pragma unroll
+      for (int i = 0; i < Op::kElements; ++i) {
+        const uint32_t count = count_of(chunk_begin + i * kBlockThreads + threadIdx.x);
+#pragma unroll
+        for (int k = 0; k < Op::kOperands; ++k) offsets[k][i] += count * distances[k];
+      }
+    });
+  }
+
+  uint32_t offsets[Op::kOperands][Op::kElements] = {};
+};
+
 template <class Op, class T, class AccessType>
 class ThreadTile {
  public:
@@ -39,7 +58,8 @@ class ThreadTile {
   static constexpr bool kOnCpu = false;
   const int row;
 
-  __device__ ThreadTile(const Entry<Op>& tensors, int row, int64_t chunk_begin, AccessType access)
+  __device__ ThreadTile(const Entry<Op>& tensors, int row, int64_t chunk_begin,
+                        const AccessType& access)
       : row(row), tensors_(tensors), first_(chunk_begin + threadIdx.x * kLanes), access_(access) {}
 
   __device__ DType dtype(int operand) const {
@@ -48,8 +68,18 @@ class ThreadTile {
   }
 
   __device__ void load() {
-    for_each_pack(kRead, [&](int k, int i, const auto* address) {
-      load_pack<kLanes>(address, &values_[k][i]);
+    for_each_pack(kRead, [&]<class S>(int k, int i, const S* address) {
+      if constexpr (kWidensLate<S>) {
+        values_[k][i] = __uint_as_float(*reinterpret_cast<const uint16_t*>(address));
+      } else {
+        load_pack<kLanes>(address, &values_[k][i]);
+      }
+    });
+    for_each_operand(kRead, [&]<class S>(int k, S* /*data*/) {
+      if constexpr (kWidensLate<S>) {
+#pragma unroll
+        for (T& value : values_[k]) value = widen(S{static_cast<uint16_t>(__float_as_uint(value))});
+      }
     });
     for_each_block(kRead, [&](int k, int i, const BFloat16* address) {
       const float value = widen(*address);
@@ -109,18 +139,17 @@ class ThreadTile {
  private:
   static constexpr int kLanes = AccessType::kLanes;
   static constexpr int kThreadsPerBlockValue = kBlockSize / kLanes;
+  // Where dtypes are branches, converting one operand would hold up the loads of the next.
+  template <class S>
+  static constexpr bool kWidensLate = kLanes == 1 && sizeof(S) == 2 && std::same_as<T, float>;
 
   template <class Body>
-  __device__ void for_each_pack(Access access, Body body) const {
+  __device__ void for_each_operand(Access access, Body body) const {
 #pragma unroll
     for (int k = 0; k < Op::kOperands; ++k) {
       if (!Op::has(access, k) || Op::has(kPerBlock, k)) continue;
       const auto visit = [&]<class S>(Type<S>) {
-        S* const first = static_cast<S*>(tensors_.data[Entry<Op>::slot(k)]) + first_;
-#pragma unroll
-        for (int i = 0; i < Op::kElements; i += kLanes) {
-          if (access_.covers(i)) body(k, i, first + i * kBlockThreads);
-        }
+        body(k, static_cast<S*>(tensors_.data[Entry<Op>::slot(k)]));
       };
       if (!Op::has(kBytes, k)) {
         dispatch<std::min<int>(sizeof(T), kPackBytes / kLanes)>(dtype(k), visit);
@@ -128,6 +157,20 @@ class ThreadTile {
         if (dtype(k) != DType::kAbsent) visit(Type<Bits8>{});
       }
     }
+  }
+
+  template <class Body>
+  __device__ void for_each_pack(Access access, Body body) const {
+    for_each_operand(access, [&]<class S>(int k, S* data) {
+#pragma unroll
+      for (int i = 0; i < Op::kElements; i += kLanes) {
+        S* address = data + first_ + i * kBlockThreads;
+        if constexpr (Op::kStrided) {
+          if (access == kRead) address = data + access_.offsets[k][i];
+        }
+        if (access_.covers(i)) body(k, i, address);
+      }
+    });
   }
 
   template <class Body>

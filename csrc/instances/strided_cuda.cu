@@ -1,0 +1,1 @@
+#include "instances/strided.cpp"
