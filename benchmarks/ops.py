@@ -203,7 +203,8 @@ def sweep(device: str) -> Iterator[Case]:
         yield argmax(shape, 1, FP16, device, limit)
         yield cross_entropy(shape, FP16, device, limit)
     odd_maps = [(19, 513 * 513, FP16), (21, 513 * 513, FP32)]
-    for length, inner, dtype in [*odd_maps, (3, 2**18, FP32), (1000, 49, BF16)]:
+    small = [(100, 3, BF16), (21, 49, BF16), (64, 4, FP32), (1000, 49, BF16)]
+    for length, inner, dtype in [*odd_maps, (3, 2**18, FP32), *small]:
         yield argmax((count // (length * inner), length, inner), 1, dtype, device, large(0.9))
     for shape in [(1000, 10), (50257, 8)]:
         yield argmax(shape, 0, BF16, device, limit)
@@ -217,7 +218,7 @@ def sweep(device: str) -> Iterator[Case]:
     for name, view, dtype in itertools.product(
         ("dot", "smooth_l1_loss"), ("unaligned", "strided"), (BF16, FP32)
     ):
-        yield pairwise(name, count, dtype, False, device, limit, view)
+        yield pairwise(name, count, dtype, False, device, large(0.9), view)
 
 
 def cases(device: str) -> Iterator[Case]:

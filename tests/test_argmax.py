@@ -46,6 +46,26 @@ def test_enough_columns_for_several_waves(dtype, shape):
 
 @each_dtype()
 @pytest.mark.parametrize(
+    "shape",
+    [
+        (9001, 10, 3),
+        (3001, 21, 13),
+        (700, 2, 333),
+        (300, 1000, 3),
+        (140, 83, 49),
+        (9001, 32, 3),
+        (150, 1000, 8),
+    ],
+    ids=str,
+)
+def test_many_small_matrices(device, dtype, shape):
+    x = torch.randint(-9, 1, shape).to(dtype).masked_fill(torch.rand(shape) < 0.002, math.nan)
+    x[1], x[-1] = -math.inf, math.inf
+    check(Guarded()(x.to(device), 3), 1)
+
+
+@each_dtype()
+@pytest.mark.parametrize(
     "shape", [(40, 9), (37, 1001), (8, 70_008), (5, 150, 64), (3, 4001, 7)], ids=str
 )
 @pytest.mark.parametrize("rare", [0.0, -0.0, math.nan, math.inf, -math.inf])

@@ -1,6 +1,9 @@
 // Along the last axis, argmax is a row reduction. Along any other, a thread follows kLanes
 // neighbouring columns down the axis; blockDim.y threads and then slices share a long one.
+#include <cstdlib>
+
 #include "reduce/narrow_columns.cuh"
+#include "reduce/small_matrices.cuh"
 
 namespace apex::reduce {
 namespace {
@@ -10,7 +13,8 @@ struct ColumnArguments {
   Results<ArgMax<T>> results;  // a "row" of which is one of our columns
   ArgMaxProblem problem;
   int64_t groups;  // of kLanes columns, along the inner axis; the last may have fewer
-  int slice_length;
+  int full_turns;
+  int last_turn_rows;
 };
 
 // How a thread reads its columns: kLanes side by side, with kDepth elements of each in flight.
@@ -26,22 +30,23 @@ __global__ void __launch_bounds__(kBlockThreads, Reading::kResidentBlocks)
     column_kernel(const __grid_constant__ ColumnArguments<T> arguments) {
   constexpr int kLanes = Reading::kLanes;
   using Bits = Word<kLanes * sizeof(S)>;
-  const auto& [results, problem, groups, slice_length] = arguments;
+  const auto& [results, problem, groups, full_turns, last_turn_rows] = arguments;
   const ArgMax<T>& op = results.op;
   const int slice = blockIdx.x % results.slices;
   const int64_t group = int64_t{blockIdx.x / results.slices} * blockDim.x + threadIdx.x;
   const int64_t outer = group / groups;
   const int64_t column = group % groups * kLanes;
   const int lanes = outer < problem.outer ? min(problem.inner - column, int64_t{kLanes}) : 0;
-  const int64_t origin = int64_t{slice} * slice_length;
-  const int length = lanes > 0 ? min(problem.length - origin, int64_t{slice_length}) : 0;
+  // Slices take turns, so that the whole GPU reads near one place in memory.
+  const int origin = slice * blockDim.y;
+  const int64_t turn_rows = int64_t{results.slices} * blockDim.y;
   const S* next = static_cast<const S*>(problem.data) + outer * problem.outer_stride + column +
                   (origin + threadIdx.y) * problem.length_stride;
-  const int64_t step = blockDim.y * problem.length_stride;
+  const int64_t step = turn_rows * problem.length_stride;
   await_prior_kernels();
 
   Leaders<S, kLanes> leaders(op);
-  const int turns = ceil_div(max(length - static_cast<int>(threadIdx.y), 0), blockDim.y);
+  const int turns = lanes > 0 ? full_turns + (origin + threadIdx.y < last_turn_rows ? 1 : 0) : 0;
   for (int first = 0; first < turns; first += Reading::kDepth) {
     Bits bits[Reading::kDepth];
 #pragma unroll
@@ -68,26 +73,19 @@ __global__ void __launch_bounds__(kBlockThreads, Reading::kResidentBlocks)
 #pragma unroll
   for (int i = 0; i < kLanes; ++i) {
     all_keys[thread * kLanes + i] = leaders.key(i);
-    all_places[thread * kLanes + i] = leaders.turn(i) * blockDim.y + threadIdx.y;
+    all_places[thread * kLanes + i] =
+        leaders.turn(i) * kBlockThreads + threadIdx.y;  // in row order
   }
   all_columns[thread] = outer * problem.inner + column;
   all_lanes[thread] = lanes;
   const int width = blockDim.x * kLanes;
   fold_leaders(op, all_keys, all_places, blockDim.y, width, thread);
-  for (int i = thread; i < width; i += kBlockThreads) {
+  for (int i = thread; i < width; i += blockDim.x * blockDim.y) {
     if (i % kLanes >= all_lanes[i / kLanes]) continue;
-    results.put(all_columns[i / kLanes] + i % kLanes, slice, {origin + all_places[i], all_keys[i]});
+    const int64_t row =
+        all_places[i] / kBlockThreads * turn_rows + origin + all_places[i] % kBlockThreads;
+    results.put(all_columns[i / kLanes] + i % kLanes, slice, {row, all_keys[i]});
   }
-}
-
-// The fewest slices whose blocks come in nearly full waves.
-int64_t slices_that_fill(int64_t blocks_across, int64_t resident) {
-  constexpr int kMostWaves = 4;
-  for (int waves = 1; waves <= kMostWaves; ++waves) {
-    const int64_t slices = waves * resident / blocks_across;
-    if (5 * slices * blocks_across >= 4 * waves * resident) return slices;
-  }
-  return 1;
 }
 
 template <class S, class Reading, class T = MathOf<S>>
@@ -95,7 +93,7 @@ void reduce_columns(const Cuda& cuda, const ArgMaxProblem& problem) {
   constexpr int64_t kResident = kMultiprocessors * Reading::kResidentBlocks;
   constexpr int kWantedWaves = 8;
   // What repays a thread's share of the block's results, and a slice's partial results.
-  constexpr int kLeastTurns = 32;
+  constexpr int kLeastTurns = 64;
   constexpr int kLeastSliceLength = 256;
   const int64_t groups = ceil_div(problem.inner, Reading::kLanes);
   const int64_t across = problem.outer * groups;
@@ -107,18 +105,49 @@ void reduce_columns(const Cuda& cuda, const ArgMaxProblem& problem) {
       std::min(kWantedWaves * kResident * kBlockThreads / across, problem.length / kLeastTurns);
   const int x_shift = std::max(kBlockShift - ceil_log2(std::max(needed, wanted)),
                                std::min(ceil_log2(across), kWarpShift));
-  const dim3 threads(1 << x_shift, kBlockThreads >> x_shift);
-  const int64_t blocks_across = ceil_div(across, threads.x);
+  // Blocks of equal width, or the last could be mostly idle; and one, if it holds three whole rows.
+  const int64_t blocks_across = 3 * across <= kBlockThreads ? 1 : ceil_div(across, 1 << x_shift);
+  const unsigned width = ceil_div(across, blocks_across);
+  const dim3 threads(width, kBlockThreads / width);
   const int64_t most_slices =
       std::max(ceil_div(needed, threads.y), problem.length / kLeastSliceLength);
-  const int64_t slices = std::min(slices_that_fill(blocks_across, kResident), most_slices);
-  const int slice_length = std::min(round_up(ceil_div(problem.length, slices), threads.y),
-                                    int64_t{kMaxTurns} * threads.y);
-  const Results results(cuda, ArgMax<T>(problem), problem.outer * problem.inner,
-                        ceil_div(problem.length, slice_length));
-  launch(cuda, column_kernel<S, Reading>, {block_count(blocks_across * results.slices), threads},
-         {results, problem, groups, slice_length});
+  const int64_t slices = std::max(std::min(slices_that_fill(blocks_across, kResident), most_slices),
+                                  ceil_div(problem.length, kMaxTurns * threads.y));
+  const auto [full_turns, last_turn_rows] = std::div(problem.length, slices * threads.y);
+  const Results results(cuda, ArgMax<T>(problem), problem.outer * problem.inner, slices);
+  launch(
+      cuda, column_kernel<S, Reading>, {block_count(blocks_across * results.slices), threads},
+      {results, problem, groups, static_cast<int>(full_turns), static_cast<int>(last_turn_rows)});
   finish(cuda, results);
+}
+
+template <class S>
+void reduce_aligned_columns(const Cuda& cuda, const ArgMaxProblem& problem) {
+  constexpr int kLanes = Slice<S>::kLanes;
+  // Short rows that share cache lines do better as one stream (91% against 79% at 5000 x 200).
+  const int64_t row_packs = problem.inner / kLanes;
+  if (are_narrow(problem) && row_packs < 64 && row_packs % 8 != 0)
+    return reduce_narrow_columns<S>(cuda, problem);
+  using Shallow = ColumnReading<kLanes, 3, 6>;  // 99% against 85% for 3 fp32 classes, on an H200
+  if (problem.length <= Shallow::kDepth) return reduce_columns<S, Shallow>(cuda, problem);
+  reduce_columns<S, ColumnReading<kLanes, 6, 4>>(cuda, problem);
+}
+
+template <class S>
+void reduce_unaligned_columns(const Cuda& cuda, const ArgMaxProblem& problem) {
+  constexpr int kLanes = Slice<S>::kLanes;
+  if (are_narrow(problem)) return reduce_narrow_columns<S>(cuda, problem);
+  // So few columns would leave much of each pack idle.
+  if constexpr (kLanes > 2) {
+    if (problem.inner < 8) return reduce_columns<S, ColumnReading<1, 8, 6>>(cuda, problem);
+  }
+  // Tall matrices want the most loads in flight that the registers allow, and others a last batch
+  // that is nearly full. Each choice is worth about 5%.
+  const int64_t length = problem.length;
+  if (length >= 2048) return reduce_columns<S, ColumnReading<kLanes, 5, 4, false>>(cuda, problem);
+  if (length >= 256 || round_up(length, 6) <= round_up(length, 4))
+    return reduce_columns<S, ColumnReading<kLanes, 6, 3, false>>(cuda, problem);
+  reduce_columns<S, ColumnReading<kLanes, 4, 4, false>>(cuda, problem);
 }
 
 }  // namespace
@@ -131,21 +160,11 @@ void run(const Cuda& cuda, const ArgMaxProblem& problem) {
       return are_short(rows) ? reduce_short_rows<S>(cuda, op, rows)
                              : reduce_long_rows<S>(cuda, op, rows);
     }
-    constexpr int kLanes = Slice<S>::kLanes;
+    if (are_small(problem)) return reduce_small_matrices<S>(cuda, problem);
     const int64_t steps = problem.inner | problem.outer_stride | problem.length_stride;
-    if ((reinterpret_cast<uintptr_t>(problem.data) | steps * sizeof(S)) % kPackBytes == 0) {
-      using Shallow =
-          ColumnReading<kLanes, 3, 6>;  // 99% against 85% for 3 fp32 classes, on an H200
-      return problem.length <= Shallow::kDepth
-                 ? reduce_columns<S, Shallow>(cuda, problem)
-                 : reduce_columns<S, ColumnReading<kLanes, 6, 4>>(cuda, problem);
-    }
-    if (are_narrow(problem)) return reduce_narrow_columns<S>(cuda, problem);
-    // So few columns would leave much of each pack idle.
-    if constexpr (kLanes > 2) {
-      if (problem.inner < 8) return reduce_columns<S, ColumnReading<1, 8, 6>>(cuda, problem);
-    }
-    reduce_columns<S, ColumnReading<kLanes, 4, 4, false>>(cuda, problem);
+    const bool aligned =
+        (reinterpret_cast<uintptr_t>(problem.data) | steps * sizeof(S)) % kPackBytes == 0;
+    aligned ? reduce_aligned_columns<S>(cuda, problem) : reduce_unaligned_columns<S>(cuda, problem);
   });
 }
 

@@ -9,6 +9,16 @@ inline constexpr int kMaxTurns = 1 << 16;
 // A block leaves a partial result for each of its columns, so slices only just fill the GPU.
 inline constexpr int64_t kMultiprocessors = 128;  // about an H100's
 
+// The fewest slices whose blocks come in nearly full waves.
+inline int64_t slices_that_fill(int64_t blocks_across, int64_t resident) {
+  constexpr int kMostWaves = 4;
+  for (int waves = 1; waves <= kMostWaves; ++waves) {
+    const int64_t slices = waves * resident / blocks_across;
+    if (5 * slices * blocks_across >= 4 * waves * resident) return slices;
+  }
+  return 1;
+}
+
 template <class S, int kLanes>
 class Leaders {
  public:
@@ -78,7 +88,7 @@ __device__ void fold_leaders(const ArgMax<T>& op, T* keys, int* places, int rows
     __syncthreads();
     const int distance = (rows - rows / 2) * width;
 #pragma unroll 1
-    for (int i = thread; i < rows / 2 * width; i += kBlockThreads) {
+    for (int i = thread; i < rows / 2 * width; i += blockDim.x * blockDim.y) {
       const auto best = op({places[i], keys[i]}, {places[i + distance], keys[i + distance]});
       keys[i] = best.key;
       places[i] = best.index;

@@ -97,8 +97,7 @@ void reduce_narrow_columns(const Cuda& cuda, const ArgMaxProblem& problem) {
   Split split{kBlockShift};
   const int64_t packs = split.packs({problem.data, problem.dtype, problem.outer,
                                      problem.length * problem.inner, problem.outer_stride});
-  const int64_t wanted =
-      std::max<int64_t>(kMultiprocessors * kNarrowResidentBlocks / problem.outer, 1);
+  const int64_t wanted = slices_that_fill(problem.outer, kMultiprocessors * kNarrowResidentBlocks);
   const int64_t turns = ceil_div(packs, wanted * turn_packs);
   split.slice_packs = turn_packs * round_up(std::min<int64_t>(turns, kMaxTurns), kNarrowBatch);
   split.slices = ceil_div(packs, split.slice_packs);

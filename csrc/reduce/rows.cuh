@@ -110,10 +110,13 @@ inline Split reducing_split(const Rows& rows) {
   if (rows.count << fewer >= kWantedBlocks * kBlockThreads && split.packs(rows) <= kMaxWarpPacks) {
     split.team_shift = fewer;
   } else if (split.team_shift > kWarpShift) {
-    const bool warps_suffice = rows.count >= kWantedBlocks && split.packs(rows) <= kMaxWarpPacks;
+    // A block's reduction weighs beside a row of few packs, and most of all in fp64.
+    const int64_t most_packs = rows.dtype == DType::kFloat64 ? kMaxWarpPacks : kMaxWarpPacks / 4;
+    const bool warps_suffice = split.packs(rows) <= std::min(2 * rows.count / 3, most_packs);
     split.team_shift = warps_suffice ? kWarpShift : kBlockShift;
   }
-  split.cut(rows, std::max<int64_t>(kWantedBlocks / rows.count, 1));
+  split.cut(rows,
+            split.team_shift == kBlockShift ? std::max<int64_t>(kWantedBlocks / rows.count, 1) : 1);
   return split;
 }
 

@@ -44,11 +44,28 @@ struct Staged {
     return packs[index ^ (index >> 3 & shuffle_mask)];
   }
 
+  template <class S>
+  [[nodiscard]] __device__ S element(int index) const {
+    const int moved = index ^ (index >> 3 & shuffle_mask * Slice<S>::kLanes);
+    return reinterpret_cast<const S*>(packs)[moved];
+  }
+
   // Calls body(pack, the same in `array`) on this thread's share of the first `count`.
   template <class Pack, class Body>
   __device__ void for_own_packs(Pack* array, int count, Body body) const {
 #pragma unroll 4
     for (int i = threadIdx.x; i < count; i += blockDim.x) body(pack(i), array[i]);
+  }
+
+  // Returns how many elements into its pack the first one lands.
+  template <class S>
+  __device__ int start_copies(const S* start, int elements) const {
+    const int skew = reinterpret_cast<uintptr_t>(start) % kPackBytes / sizeof(S);
+    for_own_packs(reinterpret_cast<const uint4*>(start - skew),
+                  ceil_div<unsigned>(skew + elements, Slice<S>::kLanes),
+                  [](uint4& pack, const uint4& source) { copy_async<kPackBytes>(&pack, &source); });
+    commit_copies();
+    return skew;
   }
 
   uint4* packs;
@@ -98,8 +115,7 @@ struct PackRow {
   static constexpr unsigned kLanes = Slice<S>::kLanes;
 
   __device__ MathOf<S> operator[](int column) const {
-    const unsigned at = origin + column;
-    return widen(reinterpret_cast<const S*>(&staged.pack(at / kLanes))[at % kLanes]);
+    return widen(staged.element<S>(origin + column));
   }
 
   template <class Op>
@@ -173,8 +189,9 @@ struct RowBlocks {
     __shared__ __align__(128) uint4 packs[kStagedPacks];
     constexpr bool kByPacks = std::same_as<Row, PackRow<S>>;
     const Staged staged{packs, kByPacks ? shuffle_mask : 0};
-    const int skew = start_copies<S>(staged);
     const int length = rows.length;
+    const int skew = staged.start_copies(rows.start<S>(first_row()), count() * length);
+    prefetch(rows.start<S>(0), length);
     const int shift = kByPacks ? team_shift : 0;
     const int threads = count() << shift;
     const auto row_of = [&](int thread) { return min(thread, threads - 1) >> shift; };
@@ -197,22 +214,6 @@ struct RowBlocks {
   int block_rows;
   int shuffle_mask;
   bool by_packs;
-
- private:
-  // Returns how many elements into its pack the first row starts.
-  template <class S>
-  __device__ int start_copies(const Staged& staged) const {
-    constexpr int kLanes = Slice<S>::kLanes;
-    const S* start = rows.start<S>(first_row());
-    const int skew = reinterpret_cast<uintptr_t>(start) % kPackBytes / sizeof(S);
-    const unsigned end = skew + count() * static_cast<int>(rows.length);
-    staged.for_own_packs(
-        reinterpret_cast<const uint4*>(start - skew), ceil_div(end, kLanes),
-        [](uint4& pack, const uint4& source) { copy_async<kPackBytes>(&pack, &source); });
-    commit_copies();
-    prefetch(rows.start<S>(0), rows.length);
-    return skew;
-  }
 };
 
 template <class Op>

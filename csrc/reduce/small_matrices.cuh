@@ -1,0 +1,90 @@
+// argmax down the columns of small, dense matrices, whatever their width. A block copies
+// neighbouring matrices to shared memory as one, and then a thread or a few take a column.
+#pragma once
+
+#include "core/divisor.h"
+#include "reduce/leaders.cuh"
+#include "reduce/short_rows.cuh"
+
+namespace apex::reduce {
+
+// Within the shared memory that a block gets by default.
+inline constexpr int kMaxSmallMatrixBytes = 47 << 10;
+
+inline bool are_small(const ArgMaxProblem& problem) {
+  const int64_t elements = problem.length * problem.inner;
+  return problem.length_stride == problem.inner &&
+         (problem.outer == 1 || problem.outer_stride == elements) &&
+         elements * size_of(problem.dtype) <= kMaxSmallMatrixBytes;
+}
+
+template <class T>
+struct SmallMatrixArguments {
+  ArgMax<T> op;
+  ArgMaxProblem problem;
+  Divisor columns_per_matrix;
+  int block_matrices;
+  int lead_matrices;
+  int team_shift;
+};
+
+template <class S, bool kShuffled, class T = MathOf<S>>
+__global__ void __launch_bounds__(kBlockThreads)
+    small_matrix_kernel(const __grid_constant__ SmallMatrixArguments<T> arguments) {
+  const auto& [op, problem, columns_per_matrix, block_matrices, lead_matrices, team_shift] =
+      arguments;
+  const int length = problem.length;
+  const int inner = problem.inner;
+  const int elements = length * inner;
+  const int64_t first = int64_t{blockIdx.x} * block_matrices;
+  const int matrices = min(problem.outer - first, int64_t{block_matrices});
+  const S* start = static_cast<const S*>(problem.data) + first * elements;
+  await_prior_kernels();
+  const Staged staged{dynamic_shared<uint4>(), kShuffled ? 7 : 0};
+  const int skew = staged.start_copies(start, matrices * elements);
+  if (threadIdx.x == 0 && first + lead_matrices + block_matrices <= problem.outer)
+    prefetch_range(start + lead_matrices * elements, block_matrices * elements * sizeof(S));
+  await_copies<0>();
+  __syncthreads();
+
+  // A warp's threads stay together for the shuffles; those past the last column repeat it.
+  const int team = 1 << team_shift;
+  const int member = threadIdx.x & (team - 1);
+  const int threads = matrices * inner << team_shift;
+  for (int thread = threadIdx.x; (thread & -kWarpSize) < threads; thread += blockDim.x) {
+    const int column = min(thread, threads - 1) >> team_shift;
+    int next =
+        skew + columns_per_matrix.quotient(column) * (elements - inner) + column + member * inner;
+    Leaders<S, 1> leader(op);
+#pragma unroll 4
+    for (int row = member; row < length; row += team, next += team * inner)
+      leader.offer(bit_cast<Word<sizeof(S)>>(staged.element<S>(next)), row);
+    const auto best =
+        reduce_lanes(team, typename ArgMax<T>::State{leader.turn(0), leader.key(0)}, op);
+    if (thread == column << team_shift) op.finish(first * inner + column, best);
+  }
+}
+
+template <class S, class T = MathOf<S>>
+void reduce_small_matrices(const Cuda& cuda, const ArgMaxProblem& problem) {
+  constexpr int kWantedBytes = 20 << 10;  // so that a block has 10 KB or more in flight
+  const int bytes = problem.length * problem.inner * sizeof(S);
+  const int64_t spread = ceil_div(problem.outer, kMultiprocessors);
+  const int matrices = std::clamp<int64_t>(kWantedBytes / bytes, 1, spread);
+  const int team_shift = std::min(
+      ceil_log2(ceil_div<int64_t>(kReducingThreads, matrices * problem.inner)), kWarpShift);
+  const int inner = problem.inner;
+  const auto first_byte = [&](int lane) {
+    const int column = lane >> team_shift;
+    const int member = lane - (column << team_shift);
+    return column / inner * bytes + (member * inner + column % inner) * int{sizeof(S)};
+  };
+  const bool shuffled = bank_conflicts(first_byte) > kHarmlessConflicts;
+  launch(cuda, shuffled ? small_matrix_kernel<S, true> : small_matrix_kernel<S, false>,
+         {block_count(ceil_div(problem.outer, matrices)), kBlockThreads,
+          round_up<size_t>(matrices * bytes + kPackBytes, 128)},
+         {ArgMax<T>(problem), problem, Divisor(problem.inner), matrices, kLeadBytes / bytes,
+          team_shift});
+}
+
+}  // namespace apex::reduce
