@@ -1,5 +1,6 @@
-// Along the last axis, argmax is a row reduction. Along any other, a thread follows kLanes
-// neighbouring columns down the axis; blockDim.y threads and then slices share a long one.
+// Along the last axis, argmax is a row reduction. Along any other, small and narrow matrices have
+// kernels of their own. In the rest, a thread follows kLanes neighbouring columns down the axis;
+// blockDim.y threads and then slices share a long one.
 #include <cstdlib>
 
 #include "reduce/narrow_columns.cuh"

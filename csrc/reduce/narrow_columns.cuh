@@ -1,5 +1,5 @@
-// argmax down the columns of dense matrices whose rows are a few unaligned packs. A block reads its
-// part of a matrix as one stream, a whole number of rows at a turn, so each lane keeps its column.
+// argmax down the columns of dense matrices whose rows are a few packs, whole or not. A block reads
+// its part of a matrix as one stream, in whole rows at a turn, so each lane keeps its column.
 #pragma once
 
 #include <numeric>
