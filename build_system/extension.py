@@ -54,6 +54,11 @@ def _files(*patterns: str) -> list[str]:
     return sorted(str(path) for pattern in patterns for path in CSRC.rglob(pattern))
 
 
+def _sources(*patterns: str) -> list[str]:
+    """Most of a binding's compile time goes to torch's headers, so bindings/units/ joins them."""
+    return [file for file in _files(*patterns) if Path(file).parent != CSRC / "bindings"]
+
+
 def _common_options() -> dict[str, Any]:
     return {
         "depends": _files("*.h", "*.cuh"),
@@ -64,7 +69,7 @@ def _common_options() -> dict[str, Any]:
 
 
 def _cpu_extension() -> Extension:
-    extension: Extension = cpp_extension.CppExtension(NAME, _files("*.cpp"), **_common_options())
+    extension: Extension = cpp_extension.CppExtension(NAME, _sources("*.cpp"), **_common_options())
     return extension
 
 
@@ -73,7 +78,7 @@ def _cuda_extension(cuda: toolkit.Toolkit) -> Extension:
     if not torch.cuda.is_available():
         os.environ.setdefault("TORCH_CUDA_ARCH_LIST", DEFAULT_ARCHITECTURES)
     extension: Extension = cpp_extension.CUDAExtension(
-        NAME, _files("*.cpp", "*.cu"), define_macros=[("APEX_WITH_CUDA", None)], **_common_options()
+        NAME, _sources("*.cpp", "*.cu"), define_macros=[("APEX_WITH_CUDA", None)], **_common_options()
     )
     # NVIDIA's wheels have no libcudart.so link for -lcudart to find.
     extension.libraries.remove("cudart")

@@ -250,7 +250,7 @@ std::tuple<Tensor, Tensor> cross_entropy_with_autograd(const Tensor& input, cons
 }
 
 template <bool kRun>
-void register_kernels(torch::Library& library) {
+void register_loss_kernels(torch::Library& library) {
   library.impl("smooth_l1", TORCH_FN(smooth_l1<kRun>));
   library.impl("smooth_l1_backward", TORCH_FN(smooth_l1_backward<kRun>));
   library.impl("cross_entropy", TORCH_FN(cross_entropy<kRun>));
@@ -274,9 +274,9 @@ TORCH_LIBRARY_FRAGMENT(apex, library) {
   }
 }
 
-TORCH_LIBRARY_IMPL(apex, CPU, library) { register_kernels<true>(library); }
-TORCH_LIBRARY_IMPL(apex, CUDA, library) { register_kernels<true>(library); }
-TORCH_LIBRARY_IMPL(apex, Meta, library) { register_kernels<false>(library); }
+TORCH_LIBRARY_IMPL(apex, CPU, library) { register_loss_kernels<true>(library); }
+TORCH_LIBRARY_IMPL(apex, CUDA, library) { register_loss_kernels<true>(library); }
+TORCH_LIBRARY_IMPL(apex, Meta, library) { register_loss_kernels<false>(library); }
 
 TORCH_LIBRARY_IMPL(apex, Autograd, library) {
   library.impl("smooth_l1", TORCH_FN(smooth_l1_with_autograd));

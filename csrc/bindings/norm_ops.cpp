@@ -235,7 +235,7 @@ std::vector<Tensor> backward(const Tensor& dy, const OptionalTensor& dsum, const
 }
 
 template <bool kRun>
-void register_kernels(torch::Library& library) {
+void register_norm_kernels(torch::Library& library) {
   library.impl("norm", TORCH_FN(forward<kRun>));
   library.impl("norm_backward", TORCH_FN(backward<kRun>));
 }
@@ -256,8 +256,8 @@ TORCH_LIBRARY_FRAGMENT(apex, library) {
       {at::Tag::pt2_compliant_tag});
 }
 
-TORCH_LIBRARY_IMPL(apex, CPU, library) { register_kernels<true>(library); }
-TORCH_LIBRARY_IMPL(apex, CUDA, library) { register_kernels<true>(library); }
-TORCH_LIBRARY_IMPL(apex, Meta, library) { register_kernels<false>(library); }
+TORCH_LIBRARY_IMPL(apex, CPU, library) { register_norm_kernels<true>(library); }
+TORCH_LIBRARY_IMPL(apex, CUDA, library) { register_norm_kernels<true>(library); }
+TORCH_LIBRARY_IMPL(apex, Meta, library) { register_norm_kernels<false>(library); }
 
 }  // namespace apex::bindings

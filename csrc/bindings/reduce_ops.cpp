@@ -134,7 +134,7 @@ Tensor dot_with_autograd(const Tensor& x, const Tensor& y, ScalarType type) {
 }
 
 template <bool kRun>
-void register_kernels(torch::Library& library) {
+void register_reduce_kernels(torch::Library& library) {
   library.impl("argmax", TORCH_FN(argmax<kRun>));
   library.impl("dot", TORCH_FN(dot<kRun>));
   library.impl("dot_backward", TORCH_FN(dot_backward<kRun>));
@@ -153,9 +153,9 @@ TORCH_LIBRARY_FRAGMENT(apex, library) {
   }
 }
 
-TORCH_LIBRARY_IMPL(apex, CPU, library) { register_kernels<true>(library); }
-TORCH_LIBRARY_IMPL(apex, CUDA, library) { register_kernels<true>(library); }
-TORCH_LIBRARY_IMPL(apex, Meta, library) { register_kernels<false>(library); }
+TORCH_LIBRARY_IMPL(apex, CPU, library) { register_reduce_kernels<true>(library); }
+TORCH_LIBRARY_IMPL(apex, CUDA, library) { register_reduce_kernels<true>(library); }
+TORCH_LIBRARY_IMPL(apex, Meta, library) { register_reduce_kernels<false>(library); }
 
 TORCH_LIBRARY_IMPL(apex, Autograd, library) {
   library.impl("argmax", TORCH_FN(ArgMaxOp::call_below_autograd));

@@ -1,0 +1,2 @@
+#include "bindings/muon.cpp"
+#include "bindings/optimizers.cpp"

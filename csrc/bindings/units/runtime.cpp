@@ -1,0 +1,5 @@
+#include "bindings/collective.cpp"
+#include "bindings/executor.cpp"
+#include "bindings/newton_schulz.cpp"
+#include "bindings/shards.cpp"
+#include "bindings/work.cpp"
