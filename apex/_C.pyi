@@ -83,6 +83,7 @@ class NormLayout:
     row_blocks: int
     row_spacing: int
     shared_bytes: int
+    def first_row_and_step(self, block: int, /) -> tuple[int, int]: ...
 
 def norm_layouts(
     rows: int,

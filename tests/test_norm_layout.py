@@ -33,21 +33,33 @@ def test_every_layout_can_run_and_covers_its_rows(gpu, element_bytes, residual):
         assert forward.row_blocks * forward.teams_per_block >= rows
         assert forward.team_threads <= 32 or forward.teams_per_block == 1
         assert forward.packs in ((2, 4) if residual else (2, 4, 5, 8))
-        teams = backward.row_blocks * backward.teams_per_block
-        assert teams >= rows or teams * width % lanes == 0
+        for block in (0, backward.row_blocks - 1):
+            step = backward.first_row_and_step(block)[1] * backward.teams_per_block
+            assert step >= rows or step * width % lanes == 0
         assert (backward.row_blocks - 1) * backward.teams_per_block < rows
         elements = backward.team_threads * backward.teams_per_block * backward.packs * lanes
         assert backward.shared_bytes >= 2 * elements * max(element_bytes, 4)
 
 
-def test_wide_ragged_rows_come_in_waves_that_fill_the_gpu():
-    # Ninety multiprocessors hold fifteen such rows, but their teams must come in eights.
+@pytest.mark.parametrize("width", [50257, 50258, 50260, 50264])
+@pytest.mark.parametrize("rows", [1, 7, 16, 17, 100, 671, 5000])
+def test_blocks_of_wide_rows_take_each_row_once_and_only_rows_that_start_alike(rows, width):
+    for multiprocessors in range(1, 200):
+        layout = _C.norm_layouts(rows, width, 2, False, multiprocessors, 232448, False)[1]
+        runs = [layout.first_row_and_step(block) for block in range(layout.row_blocks)]
+        taken = [range(first, rows, step) for first, step in runs]
+        assert sorted(itertools.chain(*taken)) == list(range(rows))
+        assert all(len({row * width % 8 for row in run}) == 1 for run in taken)
+
+
+def test_a_second_wave_of_wide_ragged_rows_fills_the_gpu():
+    # Ninety multiprocessors hold fifteen such rows, but their classes must come in eights.
     few, many = (
         _C.norm_layouts(rows, 50257, 2, False, 90, 232448, False)[1] for rows in (16, 5000)
     )
     assert many.slices == 6
-    assert many.row_blocks % 8 == 0
-    assert many.row_blocks / (-(-many.row_blocks // 15) * 15) > 0.85
+    steps = [many.first_row_and_step(block)[1] for block in range(many.row_blocks)]
+    assert steps == [16] * 15 + [16 * 15] * 15
     assert few.row_blocks == 8
 
 

@@ -114,7 +114,7 @@ def test_any_width(device, cls, dtype, shape):
 
 @needs_gpu
 @each_dtype()
-@pytest.mark.parametrize("width", [10240, 12288, 25001, 40001, 50257, 65542])
+@pytest.mark.parametrize("width", [10240, 12288, 25001, 40001, 50257, 65542, 100003, 180001])
 def test_many_wide_rows_in_small_blocks_or_waves(dtype, width):
     shape = (2**25 // width, width)
     check(random_norm(FusedLayerNorm, width, "cuda", dtype), random(shape, "cuda", dtype))

@@ -19,7 +19,10 @@ void bind_norm_layouts(py::module_& module) {
       .def_readonly("clustered", &Layout::clustered)
       .def_readonly("row_blocks", &Layout::row_blocks)
       .def_readonly("row_spacing", &Layout::row_spacing)
-      .def_readonly("shared_bytes", &Layout::shared_bytes);
+      .def_readonly("shared_bytes", &Layout::shared_bytes)
+      .def("first_row_and_step", [](const Layout& layout, int block) {
+        return std::pair(layout.classes.first_row(block), layout.classes.row_step(block));
+      });
   module.def("norm_layouts", [](int64_t rows, int64_t width, int bytes, bool residual,
                                 int multiprocessors, int shared_bytes, bool has_clusters) {
     const norm::Workload work{rows, width, bytes};

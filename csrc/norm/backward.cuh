@@ -53,14 +53,16 @@ template <class X, class Y, Form kForm, int kShares, bool kSliced>
 __global__ void __maxnreg__(register_limit(kShares))
     backward_kernel(const __grid_constant__ Arguments<Backward> arguments) {
   constexpr bool kFromOutput = kForm == Form::kFromOutput;
+  constexpr bool kInClasses = kSliced && kForm != Form::kRegular;
   using F = Fragment<X, kShares * packs_per_share(sizeof(X)), kForm != Form::kRegular>;
   using T = typename F::T;
   using Values = T[F::kSize];
   const Backward& problem = arguments.problem;
   const Layout& layout = arguments.layout;
-  F fragment(problem, layout, Order::kDescending);
+  F fragment(problem, layout, Order::kDescending, /*by_classes=*/kInClasses);
   Team<T> team(layout, arguments.exchange, fragment.slice, kSliced);
-  const int row_step = layout.row_blocks * blockDim.y;
+  const int row_step =
+      kInClasses ? layout.classes.row_step(fragment.row_block) : layout.row_blocks * blockDim.y;
   const bool has_dsum = !kFromOutput && problem.dsum;
   int shared_offset = 0;
   Stream<F, std::conditional_t<kFromOutput, Y, X>, kStages> saved(fragment, problem.saved,
@@ -100,8 +102,7 @@ __global__ void __maxnreg__(register_limit(kShares))
   team.join();
 
   // All teams of a block go on until its first is done, since they share barriers.
-  for (int64_t left = problem.rows - int64_t{fragment.row_block} * blockDim.y; left > 0;
-       left -= row_step) {
+  for (int64_t left = problem.rows - fragment.first_team; left > 0; left -= row_step) {
     if (row < 0) fragment.retire();
     const auto [mean, rstd] = next_statistics;
     Values normalized;
@@ -184,7 +185,7 @@ void run_backward(const Cuda& cuda, const Gpu& gpu, const Backward& problem) {
   Layout& layout = launcher.layout;
   if (layout.clustered) {
     const int resident = launcher.resident_clusters();
-    layout.row_blocks = backward_row_blocks(work, 1, resident);
+    deal_rows(layout, work, resident);
     // Clusters that share multiprocessors all fit only if the GPU is empty when they are placed.
     // One that is left over runs after the rest (50% against 69% at width 12290, on an H200).
     launcher.overlaps =

@@ -51,9 +51,12 @@ class Fragment {
   template <class S>
   using Bits = Word<sizeof(S) * kLanes>;
 
-  __device__ Fragment(const Problem& problem, const Layout& layout, Order order)
+  __device__ Fragment(const Problem& problem, const Layout& layout, Order order,
+                      bool by_classes = false)
       : row_block(layout.slices == 1 ? blockIdx.x : blockIdx.x / layout.slices),
         slice(blockIdx.x - row_block * layout.slices),
+        first_team(by_classes ? layout.classes.first_row(row_block)
+                              : int64_t{row_block} * blockDim.y),
         first_row(order == Order::kAscending ? team_index() : problem.rows - 1 - team_index()),
         member(order == Order::kAscending ? threadIdx.x : on_cache_lines(problem.width)),
         width_(problem.width),
@@ -176,13 +179,14 @@ class Fragment {
 
   const int row_block;
   const int slice;
+  const int64_t first_team;  // the block's, counted over the grid
   const int64_t first_row;
   const unsigned member;  // which of the team's packs is this thread's first
 
  private:
   static constexpr uint32_t kAllLanes = (1U << kLanes) - 1;
 
-  __device__ int64_t team_index() const { return int64_t{row_block} * blockDim.y + threadIdx.y; }
+  __device__ int64_t team_index() const { return first_team + threadIdx.y; }
 
   // Turns the team round until its warps start on cache lines, wherever the row does.
   __device__ unsigned on_cache_lines(int64_t width) const {

@@ -184,31 +184,33 @@ std::optional<Layout> tiled_layout(const Workload& work, bool backward, int stag
   const int64_t resident = int64_t{gpu.multiprocessors} *
                            std::min(kRegisters / registers,
                                     gpu.shared_bytes / (layout.shared_bytes + kDriverSharedBytes));
-  // Forward has no sums to write, so it can have many blocks, which end more evenly.
-  constexpr int kTilesPerBlock = 8;
+  // Forward has no sums to write, so it can have many blocks, which end more evenly (93% against
+  // 91% at width 72). Ragged rows have less time for a block's start (89% against 83% at 65).
+  const int tiles_per_block = shift_period(work) == 1 ? 3 : 6;
   const int64_t tiles = ceil_div(work.rows, shape->rows());
   layout.row_blocks = static_cast<int>(
-      std::min(tiles, backward ? resident : std::max(resident, tiles / kTilesPerBlock)));
+      std::min(tiles, backward ? resident : std::max(resident, tiles / tiles_per_block)));
   return layout;
 }
 
-int backward_row_blocks(const Workload& work, int teams_per_block, int resident) {
-  constexpr int kMostWaves = 4;
+// All of a team's rows must start alike within a pack, so ragged rows need their classes in
+// multiples. Where that would leave much room empty, the classes left over come in a second wave.
+void deal_rows(Layout& layout, const Workload& work, int resident) {
   constexpr int kRowsToSetUp = 6;  // what a block's start and its partial sums cost
   resident = std::max(resident, 1);
-  const int multiple = shift_period(work) / std::gcd(shift_period(work), teams_per_block);
-  const int64_t needed = ceil_div(work.rows, teams_per_block);
-  const auto filling = [&](int waves) {
-    const int allowed = std::max(waves * resident / multiple, 1) * multiple;
-    return static_cast<int>(std::min<int64_t>(allowed, needed));
-  };
-  const auto cost = [&](int blocks) {
-    return ceil_div(blocks, resident) * (ceil_div(needed, blocks) + kRowsToSetUp);
-  };
-  int best = filling(1);
-  for (int waves = 2; waves <= kMostWaves; ++waves)
-    best = std::ranges::min(best, filling(waves), {}, cost);
-  return best;
+  const int multiple = shift_period(work) / std::gcd(shift_period(work), layout.teams_per_block);
+  const int64_t needed = ceil_div(work.rows, layout.teams_per_block);
+  const auto cost = [&](int row_step) { return ceil_div(needed, row_step) + kRowsToSetUp; };
+  const int whole =
+      static_cast<int>(std::min<int64_t>(std::max(resident / multiple, 1) * multiple, needed));
+  layout.classes = {whole, whole, 0};
+  if (const int period = round_up(resident, multiple); layout.slices > 1 && period > resident) {
+    const int parts =
+        static_cast<int>(std::min<int64_t>(resident / (period - resident), needed / period));
+    if (parts > 1 && cost(period) + cost(period * parts) < ceil_div(whole, resident) * cost(whole))
+      layout.classes = {period, resident, parts};
+  }
+  layout.row_blocks = layout.classes.blocks();
 }
 
 Layout backward_layout(const Workload& work, int most_shares, int staged_bytes, const Gpu& gpu) {
@@ -226,9 +228,8 @@ Layout backward_layout(const Workload& work, int most_shares, int staged_bytes, 
       if (sound && 10 * next.resident_rows() > 11 * best.resident_rows()) best = next;
     }
   }
-  Layout& layout = best.layout;
-  layout.row_blocks = backward_row_blocks(work, layout.teams_per_block, best.resident_row_blocks);
-  return layout;
+  deal_rows(best.layout, work, best.resident_row_blocks);
+  return best.layout;
 }
 
 }  // namespace apex::norm

@@ -72,6 +72,23 @@ struct Gpu {
   bool has_clusters;
 };
 
+// Rows this many apart form a class. Each of the first `whole` classes has a row block to itself,
+// and each of the others is dealt out among `parts` blocks.
+struct RowClasses {
+  int period;
+  int whole;
+  int parts;
+
+  [[nodiscard]] constexpr int blocks() const { return whole + (period - whole) * parts; }
+
+  [[nodiscard]] APEX_HD int first_row(int block) const {
+    return block < whole ? block : block + (block - whole) / (period - whole) * whole;
+  }
+  [[nodiscard]] APEX_HD int row_step(int block) const {
+    return block < whole ? period : period * parts;
+  }
+};
+
 struct Layout {
   int packs;         // of 16 bytes of the widest matrix, per thread
   int team_threads;  // per block: a power of two up to 32, or a multiple of 32
@@ -79,6 +96,7 @@ struct Layout {
   int slices;
   bool clustered;  // the slices meet in a cluster; otherwise in memory, between two launches
   int row_blocks;
+  RowClasses classes;  // of a backward pass in slices
   int shared_bytes;
   int lead_rows;    // how far ahead of its own row a forward team prefetches, if at all
   int row_spacing;  // in a tile
@@ -93,9 +111,7 @@ Layout backward_layout(const Workload& work, int most_shares, int staged_bytes, 
 std::optional<Layout> tiled_layout(const Workload& work, bool backward, int staged_bytes,
                                    const Gpu& gpu);
 
-// All of a team's rows must start alike within a pack, so ragged rows need their blocks in
-// multiples. Where that would leave much of the room for `resident` ones empty, the blocks come in
-// waves.
-int backward_row_blocks(const Workload& work, int teams_per_block, int resident);
+// Sets the row blocks and classes of a backward pass, for a GPU with room for `resident` blocks.
+void deal_rows(Layout& layout, const Workload& work, int resident);
 
 }  // namespace apex::norm
