@@ -9,8 +9,9 @@
 
 namespace apex::reduce {
 
-inline constexpr int kNarrowBatch = 2 * kBatch;
+inline constexpr int kNarrowBatch = 6;
 inline constexpr int kNarrowResidentBlocks = 4;
+inline constexpr int64_t kNarrowResident = kMultiprocessors * kNarrowResidentBlocks;
 
 // The fewest whole packs that are also whole rows.
 inline int64_t period_packs(const ArgMaxProblem& problem) {
@@ -48,28 +49,32 @@ __global__ void __launch_bounds__(kBlockThreads, kNarrowResidentBlocks)
 
   Leaders<S, kLanes> leaders(op);
   const uint4 lowest = splat<S>(op.key(-kInfinity<T>));
-  // For the packs at the matrix's two ends.
-  const auto offer_if_partial = [&](int turn) {
-    const int at = pack_at(turn);
-    if (!slice.touches(at) || slice.fills(at)) return;
-    const uint4 bits = packs[at];
-    leaders.offer(keep_lanes<S>(bits, slice.lanes(at), lowest), turn);
+  const auto trimmed = [&](uint4 bits, int pack) {
+    return keep_lanes<S>(bits, slice.touches(pack) ? slice.lanes(pack) : 0, lowest);
   };
   if (place.member < turn_packs) {
-    offer_if_partial(0);
-    int turn = 0;
-    for (; slice.reaches(pack_at(turn)); turn += kNarrowBatch) {
+    for (int turn = 0; slice.reaches(pack_at(turn)); turn += kNarrowBatch) {
+      // While this block folds its leaders, the one that takes its place can have its first batch
+      // on the way (97% against 92% at 1000 x 49).
+      if (threadIdx.x == 0 && !slice.reaches(pack_at(turn + kNarrowBatch)) && split.slices == 1 &&
+          place.row + kNarrowResident < problem.outer) {
+        prefetch_range(matrix + kNarrowResident * problem.outer_stride,
+                       kNarrowBatch * turn_packs * kPackBytes);
+      }
+      // Only a batch's first pack can be the one that the matrix starts in.
       uint4 bits[kNarrowBatch];
 #pragma unroll
       for (int k = 0; k < kNarrowBatch; ++k) {
+        const int pack = pack_at(turn + k);
         bits[k] = lowest;
-        if (slice.fills(pack_at(turn + k))) bits[k] = packs[pack_at(turn + k)];
+        if (k == 0 ? slice.touches(pack) : slice.fills(pack)) bits[k] = packs[pack];
       }
+      if (!slice.fills(pack_at(turn))) bits[0] = trimmed(bits[0], pack_at(turn));
 #pragma unroll
       for (int k = 0; k < kNarrowBatch; ++k) leaders.offer(bits[k], turn + k);
     }
-#pragma unroll 1
-    for (int late = max(turn - kNarrowBatch, 1); late < turn; ++late) offer_if_partial(late);
+    if (const int pack = slice.end_pack(); pack % turn_packs == place.member && slice.touches(pack))
+      leaders.offer(trimmed(packs[pack], pack), pack / turn_packs);
   }
 
   // The lanes of one turn are rows of `inner` columns.
@@ -97,9 +102,10 @@ void reduce_narrow_columns(const Cuda& cuda, const ArgMaxProblem& problem) {
   Split split{kBlockShift};
   const int64_t packs = split.packs({problem.data, problem.dtype, problem.outer,
                                      problem.length * problem.inner, problem.outer_stride});
-  const int64_t wanted = slices_that_fill(problem.outer, kMultiprocessors * kNarrowResidentBlocks);
+  const int64_t wanted = slices_that_fill(problem.outer, kNarrowResident);
   const int64_t turns = ceil_div(packs, wanted * turn_packs);
-  split.slice_packs = turn_packs * round_up(std::min<int64_t>(turns, kMaxTurns), kNarrowBatch);
+  split.slice_packs = turn_packs * std::min<int64_t>(round_up(turns, kNarrowBatch),
+                                                     kMaxTurns / kNarrowBatch * kNarrowBatch);
   split.slices = ceil_div(packs, split.slice_packs);
   const Results results(cuda, ArgMax<T>(problem), problem.outer * problem.inner, split.slices);
   launch(cuda, narrow_kernel<S>, split.grid(problem.outer), {results, problem, split, turn_packs});

@@ -94,6 +94,8 @@ class Slice {
   }
 
   [[nodiscard]] __device__ int64_t column(int pack) const { return origin_ + pack * kLanes; }
+  // The first after those that it fills.
+  [[nodiscard]] __device__ int end_pack() const { return end_ / kLanes; }
   [[nodiscard]] __device__ bool reaches(int pack) const { return pack * kLanes < end_; }
   [[nodiscard]] __device__ bool touches(int pack) const {
     return reaches(pack) && (pack + 1) * kLanes > begin_;
