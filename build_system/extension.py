@@ -78,7 +78,10 @@ def _cuda_extension(cuda: toolkit.Toolkit) -> Extension:
     if not torch.cuda.is_available():
         os.environ.setdefault("TORCH_CUDA_ARCH_LIST", DEFAULT_ARCHITECTURES)
     extension: Extension = cpp_extension.CUDAExtension(
-        NAME, _sources("*.cpp", "*.cu"), define_macros=[("APEX_WITH_CUDA", None)], **_common_options()
+        NAME,
+        _sources("*.cpp", "*.cu"),
+        define_macros=[("APEX_WITH_CUDA", None)],
+        **_common_options(),
     )
     # NVIDIA's wheels have no libcudart.so link for -lcudart to find.
     extension.libraries.remove("cudart")

@@ -89,6 +89,12 @@ def test_every_shape(device, dtype, shape):
 
 
 @each_dtype()
+def test_every_number_of_few_classes(device, dtype):
+    for classes in range(1, 35):
+        check(*batch(1100, classes, device, dtype))
+
+
+@each_dtype()
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("smoothing", [0, 0.1, 1])
 def test_every_option(device, dtype, reduction, smoothing):

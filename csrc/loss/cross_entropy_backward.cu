@@ -1,6 +1,6 @@
-// The backward pass, for rows of any layout, for a dense matrix, and for short ragged rows.
+// The backward pass, for rows of any layout, for a dense matrix, and for short rows.
 #include "loss/cross_entropy.h"
-#include "reduce/short_rows.cuh"
+#include "reduce/register_row.cuh"
 
 namespace apex::loss {
 namespace {
@@ -171,37 +171,38 @@ __global__ void __launch_bounds__(kBlockThreads)
 }
 
 // Turns staged rows into their gradients, a thread each.
-template <class S, bool kReadsSaved, class T = MathOf<S>>
+template <class S, class Row, class T = MathOf<S>>
 __global__ void __launch_bounds__(reduce::kStagingThreads) staged_gradient_kernel(
     const __grid_constant__ GradientArguments<T, reduce::RowBlocks> arguments) {
   constexpr int kLanes = reduce::Slice<S>::kLanes;
-  using Row = reduce::ElementRow<S>;
+  // Logits in registers give their softmax for less than it costs to read their log-sum-exp.
+  constexpr bool kReadsSaved = std::same_as<Row, reduce::ElementRow<S>>;
   const CrossEntropyBackward& problem = arguments.problem;
   const reduce::RowBlocks& blocks = arguments.traversal;
   const int length = blocks.rows.length;
   await_prior_kernels();
   const RowGradient<T> weighted = arguments.unit.times(problem.weight<T>());
-  blocks.prefetch(problem.labels);
-  if (kReadsSaved) blocks.prefetch(&problem.log_sum_exp<T>(0));
+  const int64_t* const labels = blocks.stage_labels(problem.labels);
   struct Known {
-    int64_t label;
     T upstream;
     LogSumExp<T> saved;
   };
   const reduce::Staged staged = blocks.visit<S, Row>(
       [&](int64_t index) {
-        return Known{problem.labels[index], problem.upstream_of<T>(index),
+        return Known{problem.upstream_of<T>(index),
                      kReadsSaved ? problem.log_sum_exp<T>(index) : LogSumExp<T>{}};
       },
-      [&](int64_t, const Row& row, const Known& known, bool leads) {
+      [&](int i, const Row& row, bool leads, const Known& known) {
         if (!leads) return;
-        const bool ignored = known.label == problem.ignore_index;
-        const int label = known.label;
+        if (labels[i] == problem.ignore_index) return row.transform([](T) { return T{0}; });
         const RowGradient<T> gradient = weighted.times(known.upstream);
         const auto softmax = kReadsSaved ? Softmax<T>::given(known.saved) : Softmax<T>::of(row);
-#pragma unroll 4
-        for (int i = 0; i < length; ++i)
-          row.elements[i] = narrow<S>(ignored ? 0 : gradient(softmax(row[i]), i == label));
+        // Writing the label's element twice is cheaper than asking of each whether it is the one.
+        const bool is_class = static_cast<uint64_t>(labels[i]) < length;
+        const int label = is_class ? labels[i] : 0;
+        const T at_label = gradient(softmax(row[label]), is_class);
+        row.transform([&](T logit) { return gradient(softmax(logit), false); });
+        row.set(label, at_label);
       });
   __syncthreads();
 
@@ -240,15 +241,11 @@ void write_dense(const Cuda& cuda, const CrossEntropyBackward& problem) {
          {problem, stream});
 }
 
-template <class S>
+template <class S, class Row>
 void write_staged(const Cuda& cuda, const CrossEntropyBackward& problem) {
-  // So few logits give their softmax for less than it costs to read their log-sum-exp (100% of the
-  // bandwidth against 79% at 5 fp32 classes, on an H200).
-  constexpr int kMostRecomputed = 13;
-  const bool reads_saved = problem.logits.length > kMostRecomputed;
   const reduce::RowBlocks blocks(problem.logits);
-  launch(cuda, reads_saved ? staged_gradient_kernel<S, true> : staged_gradient_kernel<S, false>,
-         blocks.grid(), {problem, blocks});
+  launch(cuda, staged_gradient_kernel<S, Row>, blocks.grid(/*stages_labels=*/true),
+         {problem, blocks});
 }
 
 }  // namespace
@@ -264,8 +261,13 @@ void run(const Cuda& cuda, const CrossEntropyBackward& problem) {
     const int64_t bytes = logits.length * sizeof(S);
     if (logits.stride != logits.length || !reduce::are_aligned(logits) || bytes > kMaxDenseBytes)
       return write_by_rows<S>(cuda, problem);
+    // Rows of 16 elements would start in too few banks (63% against 88%).
+    if (bytes < reduce::kLeastBytesByPacks && logits.length != 16) {
+      return reduce::dispatch_register_row<S>(
+          logits.length, [&]<class Row>(Type<Row>) { write_staged<S, Row>(cuda, problem); });
+    }
     if (bytes % kPackBytes != 0 && bytes < kLeastDenseRaggedBytes)
-      return write_staged<S>(cuda, problem);
+      return write_staged<S, reduce::ElementRow<S>>(cuda, problem);
     write_dense<S>(cuda, problem);
   });
 }

@@ -1,5 +1,6 @@
 // The forward pass is a row reduction, and then one more over the rows' losses.
 #include "loss/cross_entropy.h"
+#include "reduce/register_row.cuh"
 #include "reduce/rows.cuh"
 
 namespace apex::loss {
@@ -10,13 +11,15 @@ struct ShortLoss : RowLoss<T> {
   int* counts;  // null to leave a loss for each row; otherwise each warp leaves a sum and a count
 };
 
-// About as many as shared memory has room for, but fp64 needs twice the registers.
-template <class S>
-constexpr int kResidentBlocks = sizeof(S) == 8 ? 6 : 12;
+// About as many as shared memory has room for, but fp64 and a RegisterRow need more registers.
+template <class S, class Row>
+constexpr int kResidentBlocks = sizeof(S) == 8                          ? 6
+                                : std::same_as<Row, reduce::PackRow<S>> ? 12
+                                                                        : 8;
 
 // Beside a few logits, a second look at each row's loss and label would weigh.
 template <class S, class Row, class T = MathOf<S>>
-__global__ void __launch_bounds__(reduce::kStagingThreads, kResidentBlocks<S>)
+__global__ void __launch_bounds__(reduce::kStagingThreads, kResidentBlocks<S, Row>)
     short_loss_kernel(const __grid_constant__ reduce::ShortRowArguments<ShortLoss<T>> arguments) {
   const ShortLoss<T>& op = arguments.op;
   T* const losses = static_cast<T*>(op.losses);
@@ -24,16 +27,17 @@ __global__ void __launch_bounds__(reduce::kStagingThreads, kResidentBlocks<S>)
   T sum = 0;
   int count = 0;
   const reduce::RowBlocks& blocks = arguments.blocks;
-  blocks.prefetch(op.labels);
-  blocks.visit<S, Row>([&](int64_t index) { return op.labels[index]; },
-                       [&](int64_t index, const Row& row, int64_t label, bool leads) {
-                         const auto state = row.reduce(op, blocks.team_shift);
-                         if (!leads) return;
-                         const T loss = op.record(index, label, state, [&] { return row[label]; });
-                         if (op.counts == nullptr) losses[index] = loss;
-                         sum += loss;
-                         count += label == op.ignore_index ? 0 : 1;
-                       });
+  const int64_t* const labels = blocks.stage_labels(op.labels);
+  blocks.visit<S, Row>([&](int i, const Row& row, bool leads) {
+    const int64_t index = blocks.first_row() + i;
+    const int64_t label = labels[i];
+    const auto state = row.reduce(op, blocks.team_shift);
+    if (!leads) return;
+    const T loss = op.record(index, label, state, [&] { return row[label]; });
+    if (op.counts == nullptr) losses[index] = loss;
+    sum += loss;
+    count += label == op.ignore_index ? 0 : 1;
+  });
   if (op.counts == nullptr) return;
   sum = reduce_lanes<kWarpSize>(sum);
   count = __reduce_add_sync(~0U, count);
@@ -52,15 +56,18 @@ TotalLoss<T> form_losses(const Cuda& cuda, const CrossEntropyForward& problem) {
     return {problem};
   }
   const reduce::RowBlocks blocks(logits);
-  const Grid grid = blocks.grid();
+  const Grid grid = blocks.grid(/*stages_labels=*/true);
   const int64_t warps = int64_t{grid.blocks.x} * grid.threads.x / kWarpSize;
   ShortLoss<T> op{{problem}, nullptr};
   if (problem.total != nullptr) {
     op.losses = cuda.scratch.allocate<T>(warps);
     op.counts = cuda.scratch.allocate<int>(warps);
   }
-  blocks.dispatch<S>(
-      [&]<class Row>(Type<Row>) { launch(cuda, short_loss_kernel<S, Row>, grid, {op, blocks}); });
+  const auto run_on = [&]<class Row>(Type<Row>) {
+    launch(cuda, short_loss_kernel<S, Row>, grid, {op, blocks});
+  };
+  blocks.by_packs ? run_on(Type<reduce::PackRow<S>>{})
+                  : reduce::dispatch_register_row<S>(logits.length, run_on);
   return {op, warps, op.counts};
 }
 

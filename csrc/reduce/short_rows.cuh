@@ -40,21 +40,17 @@ inline bool are_short(const Rows& rows) {
 // A block's rows in shared memory. Where neighbouring threads would start in the same banks, the
 // packs of each cache line trade places.
 struct Staged {
-  [[nodiscard]] __device__ uint4& pack(int index) const {
-    return packs[index ^ (index >> 3 & shuffle_mask)];
-  }
-
-  template <class S>
-  [[nodiscard]] __device__ S element(int index) const {
-    const int moved = index ^ (index >> 3 & shuffle_mask * Slice<S>::kLanes);
-    return reinterpret_cast<const S*>(packs)[moved];
+  template <class Unit>
+  [[nodiscard]] __device__ Unit& at(int index) const {
+    constexpr int kPerPack = kPackBytes / sizeof(Unit);
+    return reinterpret_cast<Unit*>(packs)[index ^ (index >> 3 & shuffle_mask * kPerPack)];
   }
 
   // Calls body(pack, the same in `array`) on this thread's share of the first `count`.
   template <class Pack, class Body>
   __device__ void for_own_packs(Pack* array, int count, Body body) const {
 #pragma unroll 4
-    for (int i = threadIdx.x; i < count; i += blockDim.x) body(pack(i), array[i]);
+    for (int i = threadIdx.x; i < count; i += blockDim.x) body(at<uint4>(i), array[i]);
   }
 
   // Returns how many elements into its pack the first one lands.
@@ -83,12 +79,19 @@ struct ElementRow {
 
   [[nodiscard]] __device__ ElementRow padded(T /*filler*/) const { return *this; }
   __device__ T operator[](int column) const { return widen(elements[column]); }
+  __device__ void set(int column, T value) const { elements[column] = narrow<S>(value); }
 
   template <class Result, class Combine, class Term>
   __device__ Result fold(Result total, Combine combine, Term term) const {
 #pragma unroll 4
     for (int i = 0; i < length; ++i) total = combine(total, term((*this)[i], i));
     return total;
+  }
+
+  template <class Map>
+  __device__ void transform(Map map) const {
+#pragma unroll 4
+    for (int i = 0; i < length; ++i) set(i, map((*this)[i]));
   }
 
   template <class Op>
@@ -114,15 +117,13 @@ template <class S>
 struct PackRow {
   static constexpr unsigned kLanes = Slice<S>::kLanes;
 
-  __device__ MathOf<S> operator[](int column) const {
-    return widen(staged.element<S>(origin + column));
-  }
+  __device__ MathOf<S> operator[](int column) const { return widen(staged.at<S>(origin + column)); }
 
   template <class Op>
   __device__ auto reduce(const Op& op, int team_shift) const {
     typename Op::State state;
     const auto add = [&](int pack, uint32_t lanes) {
-      op.add(state, PackRun<S>{staged.pack(pack), pack * int{kLanes} - origin, lanes});
+      op.add(state, PackRun<S>{staged.at<uint4>(pack), pack * int{kLanes} - origin, lanes});
     };
     const auto add_edge = [&](int pack) {
       add(pack, lanes_between<S>(origin - pack * kLanes, origin + length - pack * kLanes));
@@ -159,31 +160,28 @@ struct RowBlocks {
     shuffle_mask = by_packs && bank_conflicts<kPackBytes>(first_byte) > kHarmlessConflicts ? 7 : 0;
   }
 
-  // Calls body(Type<Row>) with the way in which the rows are read.
-  template <class S, class Body>
-  void dispatch(Body body) const {
-    by_packs ? body(Type<PackRow<S>>{}) : body(Type<ElementRow<S>>{});
-  }
-
-  [[nodiscard]] Grid grid() const {
+  [[nodiscard]] Grid grid(bool stages_labels = false) const {
     const unsigned threads = std::min(block_rows << team_shift, kStagingThreads);
-    return {block_count(ceil_div(rows.count, block_rows)), threads};
+    return {block_count(ceil_div(rows.count, block_rows)), threads,
+            stages_labels ? block_rows * sizeof(int64_t) : 0};
   }
   [[nodiscard]] __device__ int64_t first_row() const { return int64_t{blockIdx.x} * block_rows; }
   [[nodiscard]] __device__ int count() const {
     return min(rows.count - first_row(), int64_t{block_rows});
   }
 
-  // Brings a later block's part of an array to the L2 cache.
-  template <class Element>
-  __device__ void prefetch(const Element* array, int per_row = 1) const {
-    const int64_t row = first_row() + lead_rows;
-    if (threadIdx.x == 0 && row + block_rows <= rows.count)
-      prefetch_range(array + row * per_row, block_rows * per_row * sizeof(Element));
+  // Starts to copy the block's labels, for visit() to await. Read row by row, many would have
+  // left the L2 cache since their prefetch (100% against 88% for the loss over 7 classes).
+  __device__ const int64_t* stage_labels(const int64_t* labels) const {
+    int64_t* const staged = dynamic_shared<int64_t>();
+    const int64_t* const own = labels + first_row();
+#pragma unroll 4
+    for (int i = threadIdx.x; i < count(); i += blockDim.x) copy_async<8>(staged + i, own + i);
+    return staged;
   }
 
-  // Stages the rows, and calls use(index, row, look_up(index), leads) in all threads of the warps
-  // that have one. One thread `leads` for each row; those past the last repeat it.
+  // Stages the rows, and calls use(i, row, leads, look_up(first_row() + i)) in all threads of the
+  // warps that have one. One thread `leads` for each row; those past the last repeat it.
   template <class S, class Row, class LookUp, class Use>
   __device__ Staged visit(LookUp look_up, Use use) const {
     __shared__ __align__(128) uint4 packs[kStagedPacks];
@@ -191,7 +189,9 @@ struct RowBlocks {
     const Staged staged{packs, kByPacks ? shuffle_mask : 0};
     const int length = rows.length;
     const int skew = staged.start_copies(rows.start<S>(first_row()), count() * length);
-    prefetch(rows.start<S>(0), length);
+    if (const int64_t later = first_row() + lead_rows;
+        threadIdx.x == 0 && later + block_rows <= rows.count)
+      prefetch_range(rows.start<S>(0) + later * length, block_rows * length * sizeof(S));
     const int shift = kByPacks ? team_shift : 0;
     const int threads = count() << shift;
     const auto row_of = [&](int thread) { return min(thread, threads - 1) >> shift; };
@@ -203,9 +203,15 @@ struct RowBlocks {
       const auto own = known;
       if (thread + blockDim.x < threads) known = look_up(first_row() + row_of(thread + blockDim.x));
       const int i = row_of(thread);
-      use(first_row() + i, Row{staged, skew + i * length, length}, own, thread == i << shift);
+      use(i, Row{staged, skew + i * length, length}, thread == i << shift, own);
     }
     return staged;
+  }
+
+  template <class S, class Row, class Use>
+  __device__ void visit(Use use) const {
+    visit<S, Row>([](int64_t) { return 0; },
+                  [&](int i, const Row& row, bool leads, int) { use(i, row, leads); });
   }
 
   Rows rows;
@@ -228,19 +234,19 @@ __global__ void __launch_bounds__(kStagingThreads)
   const Op& op = arguments.op;
   const RowBlocks& blocks = arguments.blocks;
   await_prior_kernels();
-  blocks.visit<S, Row>([](int64_t) { return 0; },
-                       [&](int64_t index, const Row& row, int, bool leads) {
-                         const auto state = row.reduce(op, blocks.team_shift);
-                         if (leads) op.finish(index, state);
-                       });
+  blocks.visit<S, Row>([&](int i, const Row& row, bool leads) {
+    const auto state = row.reduce(op, blocks.team_shift);
+    if (leads) op.finish(blocks.first_row() + i, state);
+  });
 }
 
 template <class S, class Op>
 void reduce_short_rows(const Cuda& cuda, const Op& op, const Rows& rows) {
   const RowBlocks blocks(rows);
-  blocks.dispatch<S>([&]<class Row>(Type<Row>) {
-    launch(cuda, short_row_kernel<S, Op, Row>, blocks.grid(), {op, blocks});
-  });
+  launch(cuda,
+         blocks.by_packs ? short_row_kernel<S, Op, PackRow<S>>
+                         : short_row_kernel<S, Op, ElementRow<S>>,
+         blocks.grid(), {op, blocks});
 }
 
 }  // namespace apex::reduce

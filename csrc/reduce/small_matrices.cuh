@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     Leaders<S, 1> leader(op);
 #pragma unroll 4
     for (int row = member; row < length; row += team, next += team * inner)
-      leader.offer(bit_cast<Word<sizeof(S)>>(staged.element<S>(next)), row);
+      leader.offer(bit_cast<Word<sizeof(S)>>(staged.at<S>(next)), row);
     const auto best =
         reduce_lanes(team, typename ArgMax<T>::State{leader.turn(0), leader.key(0)}, op);
     if (thread == column << team_shift) op.finish(first * inner + column, best);
