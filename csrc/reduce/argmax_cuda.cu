@@ -40,9 +40,12 @@ __global__ void __launch_bounds__(kBlockThreads, Reading::kResidentBlocks)
   const int lanes = outer < problem.outer ? min(problem.inner - column, int64_t{kLanes}) : 0;
   // Slices take turns, so that the whole GPU reads near one place in memory.
   const int origin = slice * blockDim.y;
-  const int64_t turn_rows = int64_t{results.slices} * blockDim.y;
-  const S* next = static_cast<const S*>(problem.data) + outer * problem.outer_stride + column +
-                  (origin + threadIdx.y) * problem.length_stride;
+  const unsigned turn_rows = results.slices * blockDim.y;
+  const auto first_element = [&](int64_t matrix, int64_t in_row) {
+    return static_cast<const S*>(problem.data) + matrix * problem.outer_stride + in_row +
+           (origin + threadIdx.y) * problem.length_stride;
+  };
+  const S* next = first_element(outer, column);
   const int64_t step = turn_rows * problem.length_stride;
   await_prior_kernels();
 
@@ -65,26 +68,36 @@ __global__ void __launch_bounds__(kBlockThreads, Reading::kResidentBlocks)
     }
   }
 
+  // While this block writes, the one that takes its place can have its first batch on the way. Only
+  // unaligned packs gain, as fewer fit in flight (92% against 79% at 3 classes).
+  if constexpr (!Reading::kAligned) {
+    const int64_t later = group + kMultiprocessors * Reading::kResidentBlocks * blockDim.x;
+    if (results.slices == 1 && later < problem.outer * groups) {
+      next = first_element(later / groups, later % groups * kLanes);
+#pragma unroll
+      for (int k = 0; k < Reading::kDepth; ++k, next += step) {
+        if (k < turns) prefetch_to_l2(next);
+      }
+    }
+  }
+
   // Turning the block's results round in shared memory also makes their stores coalesce.
-  __shared__ T all_keys[kBlockThreads * kLanes];
-  __shared__ int all_places[kBlockThreads * kLanes];
+  __shared__ __align__(kPackBytes) T all_keys[kBlockThreads * kLanes];
+  __shared__ __align__(kPackBytes) int all_places[kBlockThreads * kLanes];
   __shared__ int64_t all_columns[kBlockThreads];
   __shared__ int all_lanes[kBlockThreads];
   const int thread = threadIdx.y * blockDim.x + threadIdx.x;
-#pragma unroll
-  for (int i = 0; i < kLanes; ++i) {
-    all_keys[thread * kLanes + i] = leaders.key(i);
-    all_places[thread * kLanes + i] =
-        leaders.turn(i) * kBlockThreads + threadIdx.y;  // in row order
-  }
+  const auto in_row_order = [](int turn, int) -> int { return turn * kBlockThreads + threadIdx.y; };
+  share_leaders(leaders, all_keys, all_places, thread, in_row_order);
   all_columns[thread] = outer * problem.inner + column;
   all_lanes[thread] = lanes;
   const int width = blockDim.x * kLanes;
   fold_leaders(op, all_keys, all_places, blockDim.y, width, thread);
-  for (int i = thread; i < width; i += blockDim.x * blockDim.y) {
+  for (unsigned i = thread; i < width; i += blockDim.x * blockDim.y) {
     if (i % kLanes >= all_lanes[i / kLanes]) continue;
+    const unsigned place = all_places[i];
     const int64_t row =
-        all_places[i] / kBlockThreads * turn_rows + origin + all_places[i] % kBlockThreads;
+        int64_t{place / kBlockThreads} * turn_rows + (origin + place % kBlockThreads);
     results.put(all_columns[i / kLanes] + i % kLanes, slice, {row, all_keys[i]});
   }
 }

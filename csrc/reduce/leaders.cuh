@@ -79,6 +79,27 @@ class Leaders<S, 8> {
   uint32_t turns_[4] = {};
 };
 
+template <class Value, int kLanes>
+struct alignas(std::min<int>(kLanes * sizeof(Value), kPackBytes)) Lanes {
+  Value values[kLanes];
+};
+
+// Puts a thread's leaders in shared memory, with place_of(turn, lane). Stored one by one, up to
+// eight threads' would meet in a bank.
+template <class S, int kLanes, class T, class PlaceOf>
+__device__ void share_leaders(const Leaders<S, kLanes>& leaders, T* keys, int* places, int thread,
+                              PlaceOf place_of) {
+  Lanes<T, kLanes> own_keys;
+  Lanes<int, kLanes> own_places;
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) {
+    own_keys.values[i] = leaders.key(i);
+    own_places.values[i] = place_of(leaders.turn(i), i);
+  }
+  reinterpret_cast<Lanes<T, kLanes>*>(keys)[thread] = own_keys;
+  reinterpret_cast<Lanes<int, kLanes>*>(places)[thread] = own_places;
+}
+
 // A block's leaders in shared memory, as `rows` of `width` columns, are folded in half until the
 // first row has the best of each column.
 template <class T>

@@ -78,13 +78,10 @@ __global__ void __launch_bounds__(kBlockThreads, kNarrowResidentBlocks)
   }
 
   // The lanes of one turn are rows of `inner` columns.
-  __shared__ T keys[kBlockThreads * kLanes];
-  __shared__ int positions[kBlockThreads * kLanes];
-#pragma unroll
-  for (int i = 0; i < kLanes; ++i) {
-    keys[place.member * kLanes + i] = leaders.key(i);
-    positions[place.member * kLanes + i] = pack_at(leaders.turn(i)) * kLanes + i;
-  }
+  __shared__ __align__(kPackBytes) T keys[kBlockThreads * kLanes];
+  __shared__ __align__(kPackBytes) int positions[kBlockThreads * kLanes];
+  share_leaders(leaders, keys, positions, place.member,
+                [&](int turn, int lane) { return pack_at(turn) * kLanes + lane; });
   fold_leaders(op, keys, positions, turn_packs * kLanes / inner, inner, place.member);
   for (int i = place.member; i < inner; i += kBlockThreads) {
     // A lane that found nothing may name a position before the matrix.
