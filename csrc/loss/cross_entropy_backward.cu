@@ -192,8 +192,7 @@ __global__ void __launch_bounds__(reduce::kStagingThreads) staged_gradient_kerne
         return Known{problem.upstream_of<T>(index),
                      kReadsSaved ? problem.log_sum_exp<T>(index) : LogSumExp<T>{}};
       },
-      [&](int i, const Row& row, bool leads, const Known& known) {
-        if (!leads) return;
+      [&](int i, const Row& row, bool /*leads*/, const Known& known) {
         if (labels[i] == problem.ignore_index) return row.transform([](T) { return T{0}; });
         const RowGradient<T> gradient = weighted.times(known.upstream);
         const auto softmax = kReadsSaved ? Softmax<T>::given(known.saved) : Softmax<T>::of(row);

@@ -180,8 +180,9 @@ struct RowBlocks {
     return staged;
   }
 
-  // Stages the rows, and calls use(i, row, leads, look_up(first_row() + i)) in all threads of the
-  // warps that have one. One thread `leads` for each row; those past the last repeat it.
+  // Stages the rows, and calls use(i, row, leads, look_up(first_row() + i)) on each. One
+  // thread `leads` for each row. Teams shuffle, so a warp's threads past the last PackRow repeat
+  // it.
   template <class S, class Row, class LookUp, class Use>
   __device__ Staged visit(LookUp look_up, Use use) const {
     __shared__ __align__(128) uint4 packs[kStagedPacks];
@@ -199,11 +200,11 @@ struct RowBlocks {
     auto known = look_up(first_row() + row_of(thread));  // while the copies are in flight
     await_copies<0>();
     __syncthreads();
-    for (; (thread & -kWarpSize) < threads; thread += blockDim.x) {
+    for (; (kByPacks ? thread & -kWarpSize : thread) < threads; thread += blockDim.x) {
       const auto own = known;
       if (thread + blockDim.x < threads) known = look_up(first_row() + row_of(thread + blockDim.x));
       const int i = row_of(thread);
-      use(i, Row{staged, skew + i * length, length}, thread == i << shift, own);
+      use(i, Row{staged, skew + i * length, length}, !kByPacks || thread == i << shift, own);
     }
     return staged;
   }
