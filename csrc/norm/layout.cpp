@@ -201,8 +201,8 @@ void deal_rows(Layout& layout, const Workload& work, int resident) {
   const int multiple = shift_period(work) / std::gcd(shift_period(work), layout.teams_per_block);
   const int64_t needed = ceil_div(work.rows, layout.teams_per_block);
   const auto cost = [&](int row_step) { return ceil_div(needed, row_step) + kRowsToSetUp; };
-  const int whole =
-      static_cast<int>(std::min<int64_t>(std::max(resident / multiple, 1) * multiple, needed));
+  const int allowed = std::max(resident / multiple, 1) * multiple;
+  const int whole = static_cast<int>(std::min<int64_t>(allowed, needed));
   layout.classes = {whole, whole, 0};
   if (const int period = round_up(resident, multiple); layout.slices > 1 && period > resident) {
     const int parts =
