@@ -94,6 +94,15 @@ def test_neighbouring_memory_is_not_read(device, dtype, offset):
         check(x, 1)
 
 
+@each_dtype()
+@pytest.mark.parametrize("row", [0, -1])
+def test_peaks_in_the_packs_that_a_matrix_shares_with_its_neighbours(device, dtype, row):
+    for shape in [(600, 501, 49), *((9, length, 49) for length in range(500, 760, 13))]:
+        x = torch.rand(shape, device=device, dtype=dtype)
+        x[:, row] = torch.arange(shape[0], device=device)[:, None] % 3 + 2
+        assert (ops.argmax(x, 1) == row % shape[1]).all()
+
+
 def test_any_layout(device):
     base = torch.randn(4, 6, 10, 24, device=device)
     views = [base.to(memory_format=torch.channels_last), base.permute(3, 1, 0, 2), base[..., ::2]]
