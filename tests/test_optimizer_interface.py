@@ -127,6 +127,14 @@ def test_groups_count_calls(device, kind):
     assert groups[1]["extra"] == "kept"
 
 
+def test_capturable_groups_keep_their_scalars_with_the_params(device):
+    first, second = params_for("Adam", device, [5, 5])
+    optimizer = build("Adam", [{"params": []}, {"params": [first]}], capturable=True)
+    optimizer.add_param_group({"params": [second]})
+    scalars = [group[key] for group in optimizer.param_groups for key in ("lr", "step")]
+    assert [scalar.device for scalar in scalars] == [first.device] * 6
+
+
 @pytest.mark.parametrize("kind", ["Adam", "LAMB", "SGD"])
 def test_state_filled_in_by_hand_takes_the_groups_count(device, kind):
     rig = Rig(kind, device)

@@ -155,7 +155,9 @@ class FusedOptimizer(Optimizer):
 
     def _move_scalars_to_device(self) -> None:
         device = self._device
-        for group in self.param_groups:
+        *earlier, newest = self.param_groups
+        # Until some group had a param, the device was unknown.
+        for group in [newest] if any(group["params"] for group in earlier) else self.param_groups:
             for key, dtype, shape in (("lr", torch.float32, ()), ("step", torch.int32, (1,))):
                 if not isinstance(group[key], Tensor):
                     group[key] = torch.full(shape, group[key], dtype=dtype)
