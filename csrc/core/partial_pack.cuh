@@ -6,6 +6,12 @@
 
 namespace apex {
 
+// How many elements into its pack this one lies.
+template <class S>
+__device__ __forceinline__ int skew_of(const S* element) {
+  return reinterpret_cast<uintptr_t>(element) % kPackBytes / sizeof(S);
+}
+
 // The lanes from `begin` up to `end`, which may reach past the pack on either side.
 template <class S>
 __device__ __forceinline__ uint32_t lanes_between(int begin, int end) {

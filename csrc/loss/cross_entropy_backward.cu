@@ -1,6 +1,6 @@
 // The backward pass, for rows of any layout, for a dense matrix, and for short rows.
 #include "loss/cross_entropy.h"
-#include "reduce/register_row.cuh"
+#include "reduce/short_rows.cuh"
 
 namespace apex::loss {
 namespace {
@@ -176,7 +176,7 @@ __global__ void __launch_bounds__(reduce::kStagingThreads) staged_gradient_kerne
     const __grid_constant__ GradientArguments<T, reduce::RowBlocks> arguments) {
   constexpr int kLanes = reduce::Slice<S>::kLanes;
   // Logits in registers give their softmax for less than it costs to read their log-sum-exp.
-  constexpr bool kReadsSaved = std::same_as<Row, reduce::ElementRow<S>>;
+  constexpr bool kReadsSaved = !Row::kInRegisters;
   const CrossEntropyBackward& problem = arguments.problem;
   const reduce::RowBlocks& blocks = arguments.traversal;
   const int length = blocks.rows.length;

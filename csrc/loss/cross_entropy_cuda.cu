@@ -1,6 +1,5 @@
 // The forward pass is a row reduction, and then one more over the rows' losses.
 #include "loss/cross_entropy.h"
-#include "reduce/register_row.cuh"
 #include "reduce/rows.cuh"
 
 namespace apex::loss {
@@ -11,7 +10,7 @@ struct ShortLoss : RowLoss<T> {
   int* counts;  // null to leave a loss for each row; otherwise each warp leaves a sum and a count
 };
 
-// About as many as shared memory has room for, but fp64 and a RegisterRow need more registers.
+// About as many as shared memory has room for, but fp64 and an ElementRow need more registers.
 template <class S, class Row>
 constexpr int kResidentBlocks = sizeof(S) == 8                          ? 6
                                 : std::same_as<Row, reduce::PackRow<S>> ? 12

@@ -2,9 +2,8 @@
 // copies neighbouring rows to shared memory as one, and then a thread or a few take a row.
 #pragma once
 
-#include "core/async_copy.cuh"
 #include "core/banks.h"
-#include "reduce/pack_run.cuh"
+#include "reduce/staged_rows.cuh"
 
 namespace apex::reduce {
 
@@ -14,8 +13,6 @@ inline constexpr int kMaxShortBytes = 640;
 inline constexpr int kMaxBlockRows = 1024;
 // Even a warp without a row would spend some 150 instructions on staging.
 inline constexpr int kStagingThreads = 128;
-// Shorter ragged rows would spend more on their two end packs than packs save.
-inline constexpr int kLeastBytesByPacks = 64;
 inline constexpr int kHarmlessConflicts = 2;
 
 // Teams are the smallest that keep so many at work. More lose in their teams' reductions what they
@@ -36,112 +33,6 @@ inline bool are_short(const Rows& rows) {
   return rows.stride == rows.length && rows.length > 0 &&
          rows.length * size_of(rows.dtype) <= kMaxShortBytes;
 }
-
-// A block's rows in shared memory. Where neighbouring threads would start in the same banks, the
-// packs of each cache line trade places.
-struct Staged {
-  template <class Unit>
-  [[nodiscard]] __device__ Unit& at(int index) const {
-    constexpr int kPerPack = kPackBytes / sizeof(Unit);
-    return reinterpret_cast<Unit*>(packs)[index ^ (index >> 3 & shuffle_mask * kPerPack)];
-  }
-
-  // Calls body(pack, the same in `array`) on this thread's share of the first `count`.
-  template <class Pack, class Body>
-  __device__ void for_own_packs(Pack* array, int count, Body body) const {
-#pragma unroll 4
-    for (int i = threadIdx.x; i < count; i += blockDim.x) body(at<uint4>(i), array[i]);
-  }
-
-  // Returns how many elements into its pack the first one lands.
-  template <class S>
-  __device__ int start_copies(const S* start, int elements) const {
-    const int skew = reinterpret_cast<uintptr_t>(start) % kPackBytes / sizeof(S);
-    for_own_packs(reinterpret_cast<const uint4*>(start - skew),
-                  ceil_div<unsigned>(skew + elements, Slice<S>::kLanes),
-                  [](uint4& pack, const uint4& source) { copy_async<kPackBytes>(&pack, &source); });
-    commit_copies();
-    return skew;
-  }
-
-  uint4* packs;
-  int shuffle_mask;
-};
-
-// A staged row that one thread reads by elements, and so is a run of rows.h.
-template <class S>
-struct ElementRow {
-  using T = MathOf<S>;
-  static constexpr int first = 0;
-
-  __device__ ElementRow(const Staged& staged, int origin, int length)
-      : elements(reinterpret_cast<S*>(staged.packs) + origin), length(length) {}
-
-  [[nodiscard]] __device__ ElementRow padded(T /*filler*/) const { return *this; }
-  __device__ T operator[](int column) const { return widen(elements[column]); }
-  __device__ void set(int column, T value) const { elements[column] = narrow<S>(value); }
-
-  template <class Result, class Combine, class Term>
-  __device__ Result fold(Result total, Combine combine, Term term) const {
-#pragma unroll 4
-    for (int i = 0; i < length; ++i) total = combine(total, term((*this)[i], i));
-    return total;
-  }
-
-  template <class Map>
-  __device__ void transform(Map map) const {
-#pragma unroll 4
-    for (int i = 0; i < length; ++i) set(i, map((*this)[i]));
-  }
-
-  template <class Op>
-  __device__ auto reduce(const Op& op, int /*team_shift*/) const {
-    typename Op::State state;
-    op.add(state, *this);
-    return state;
-  }
-
-  S* elements;
-  int length;
-};
-
-// Where a member's share begins, of the row that starts `origin` elements into the packs.
-template <unsigned kLanes>
-__host__ __device__ int first_pack(unsigned origin, int length, int member, int team_shift) {
-  const unsigned packs = (origin % kLanes + length + kLanes - 1) / kLanes;
-  return origin / kLanes + (member * packs >> team_shift);
-}
-
-// A staged row that a team reads by packs.
-template <class S>
-struct PackRow {
-  static constexpr unsigned kLanes = Slice<S>::kLanes;
-
-  __device__ MathOf<S> operator[](int column) const { return widen(staged.at<S>(origin + column)); }
-
-  template <class Op>
-  __device__ auto reduce(const Op& op, int team_shift) const {
-    typename Op::State state;
-    const auto add = [&](int pack, uint32_t lanes) {
-      op.add(state, PackRun<S>{staged.at<uint4>(pack), pack * int{kLanes} - origin, lanes});
-    };
-    const auto add_edge = [&](int pack) {
-      add(pack, lanes_between<S>(origin - pack * kLanes, origin + length - pack * kLanes));
-    };
-    const int member = threadIdx.x & ((1 << team_shift) - 1);
-    const int first = first_pack<kLanes>(origin, length, member, team_shift);
-    const int last = first_pack<kLanes>(origin, length, member + 1, team_shift) - 1;
-    add_edge(first);
-#pragma unroll 1
-    for (int pack = first + 1; pack < last; ++pack) add(pack, Slice<S>::kAllLanes);
-    if (last > first) add_edge(last);
-    return reduce_lanes(1 << team_shift, state, op);
-  }
-
-  Staged staged;
-  int origin;
-  int length;
-};
 
 // A block's rows. Their number is a multiple of 8, so all blocks' rows are aligned alike.
 struct RowBlocks {
