@@ -10,6 +10,7 @@ INSTALL = $(PYTHON) -m pip install --quiet --disable-pip-version-check
 SOURCES := $(shell find csrc -type f) $(wildcard tests/*.cpp tests/*.cu)
 KERNEL_TESTS := tests/test_drawn_*.py tests/test_argmax.py::test_neighbouring_memory_is_not_read \
     tests/test_argmax.py::test_many_small_matrices \
+    tests/test_argmax.py::test_tall_matrices_whose_rows_start_anywhere_in_a_pack \
     tests/test_cross_entropy.py::test_every_number_of_few_classes \
     tests/test_dot_and_smooth_l1.py::test_smooth_l1_on_views \
     tests/test_compact_state.py::test_groups_of_each_format_step_as_they_would_alone \

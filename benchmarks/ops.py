@@ -204,11 +204,12 @@ def sweep(device: str) -> Iterator[Case]:
         yield cross_entropy(shape, FP16, device, limit)
     odd_maps = [(19, 513 * 513, FP16), (21, 513 * 513, FP32)]
     small = [(100, 3, BF16), (21, 49, BF16), (64, 4, FP32), (1000, 49, BF16)]
-    for length, inner, dtype in [*odd_maps, (3, 2**18, FP32), *small]:
+    tall = [(1276, 614, BF16), (5189, 486, BF16), (2500, 3001, FP32)]
+    for length, inner, dtype in [*odd_maps, (3, 2**18, FP32), *small, *tall]:
         yield argmax((count // (length * inner), length, inner), 1, dtype, device, large(0.9))
     for shape in [(1000, 10), (50257, 8)]:
         yield argmax(shape, 0, BF16, device, limit)
-    for width in (3, 1001):
+    for width in (3, 517, 1001, 50257):
         yield argmax((count // width, width), 0, BF16, device, large(0.9))
     for name, size, dtype in itertools.product(
         ("dot", "smooth_l1_loss"), (1000, 1_000_003, count - 5), (BF16, FP32)

@@ -38,7 +38,11 @@ def test_enough_rows_for_small_teams(length):
 
 @needs_gpu
 @each_dtype()
-@pytest.mark.parametrize("shape", [(1, 150, 300_001), (300, 197, 767), (1, 1500, 32000)], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 150, 300_001), (300, 197, 767), (1, 1500, 32000), (1, 601, 76974), (207, 300, 517)],
+    ids=str,
+)
 def test_enough_columns_for_several_waves(dtype, shape):
     x = torch.randn(shape, device="cuda", dtype=dtype)
     assert torch.equal(ops.argmax(x, 1), x.argmax(1))
@@ -92,6 +96,16 @@ def test_neighbouring_memory_is_not_read(device, dtype, offset):
         x = Guarded()(torch.randn(shape, device=device, dtype=dtype), offset)
         check(x, 0)
         check(x, 1)
+
+
+@each_dtype()
+@pytest.mark.parametrize("stride", [37, 257, 518, 1028, 1032])
+def test_tall_matrices_whose_rows_start_anywhere_in_a_pack(device, dtype, stride):
+    x = (torch.randn(2, 4101, stride) * 4).round().to(dtype)
+    x[..., 3], x[:, -1, 4], x[:, 7::9, 5] = -math.inf, math.inf, math.nan
+    x = Guarded()(x.to(device), 3)
+    for columns in (slice(None), slice(1, 10), slice(2, -1)):
+        check(x[..., columns], 1)
 
 
 @each_dtype()

@@ -25,6 +25,15 @@ inline void check(cudaError_t status) {
   throw std::runtime_error(message);
 }
 
+// Of the current device.
+inline int device_attribute(cudaDeviceAttr attribute) {
+  int device = 0;
+  int value = 0;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&value, attribute, device));
+  return value;
+}
+
 // Asks about the code that the current device will run, which may be older than the device.
 inline bool runs_hopper_code() {
   int ptx_version = 0;

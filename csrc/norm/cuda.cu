@@ -5,12 +5,9 @@ namespace apex::norm {
 namespace {
 
 Gpu current_gpu() {
-  int device = 0;
-  Gpu gpu{.has_clusters = runs_hopper_code()};
-  check(cudaGetDevice(&device));
-  check(cudaDeviceGetAttribute(&gpu.multiprocessors, cudaDevAttrMultiProcessorCount, device));
-  check(cudaDeviceGetAttribute(&gpu.shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
-  return gpu;
+  return {.multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount),
+          .shared_bytes = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+          .has_clusters = runs_hopper_code()};
 }
 
 }  // namespace

@@ -6,18 +6,7 @@
 namespace apex::reduce {
 
 inline constexpr int kMaxTurns = 1 << 16;
-// A block leaves a partial result for each of its columns, so slices only just fill the GPU.
 inline constexpr int64_t kMultiprocessors = 128;  // about an H100's
-
-// The fewest slices whose blocks come in nearly full waves.
-inline int64_t slices_that_fill(int64_t blocks_across, int64_t resident) {
-  constexpr int kMostWaves = 4;
-  for (int waves = 1; waves <= kMostWaves; ++waves) {
-    const int64_t slices = waves * resident / blocks_across;
-    if (5 * slices * blocks_across >= 4 * waves * resident) return slices;
-  }
-  return 1;
-}
 
 template <class S, int kLanes>
 class Leaders {
@@ -98,6 +87,19 @@ __device__ void share_leaders(const Leaders<S, kLanes>& leaders, T* keys, int* p
   }
   reinterpret_cast<Lanes<T, kLanes>*>(keys)[thread] = own_keys;
   reinterpret_cast<Lanes<int, kLanes>*>(places)[thread] = own_places;
+}
+
+// The same for a thread whose pack starts `skew` elements before its columns, so that its first
+// lanes are those of the thread before it, if that is in the same row.
+template <class S, int kLanes, class T, class PlaceOf>
+__device__ void share_skewed_leaders(const Leaders<S, kLanes>& leaders, T* keys, int* places,
+                                     int thread, int skew, bool starts_row, PlaceOf place_of) {
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) {
+    if (starts_row && i < skew) continue;
+    keys[thread * kLanes + i - skew] = leaders.key(i);
+    places[thread * kLanes + i - skew] = place_of(leaders.turn(i), i);
+  }
 }
 
 // A block's leaders in shared memory, as `rows` of `width` columns, are folded in half until the

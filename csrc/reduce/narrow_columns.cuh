@@ -92,6 +92,16 @@ __global__ void __launch_bounds__(kBlockThreads, kNarrowResidentBlocks)
   }
 }
 
+// The fewest slices whose blocks come in nearly full waves, since each leaves partial results.
+inline int64_t slices_that_fill(int64_t matrices) {
+  constexpr int kMostWaves = 4;
+  for (int waves = 1; waves <= kMostWaves; ++waves) {
+    const int64_t slices = waves * kNarrowResident / matrices;
+    if (5 * slices * matrices >= 4 * waves * kNarrowResident) return slices;
+  }
+  return 1;
+}
+
 template <class S, class T = MathOf<S>>
 void reduce_narrow_columns(const Cuda& cuda, const ArgMaxProblem& problem) {
   const int period = period_packs(problem);
@@ -99,7 +109,7 @@ void reduce_narrow_columns(const Cuda& cuda, const ArgMaxProblem& problem) {
   Split split{kBlockShift};
   const int64_t packs = split.packs({problem.data, problem.dtype, problem.outer,
                                      problem.length * problem.inner, problem.outer_stride});
-  const int64_t wanted = slices_that_fill(problem.outer, kNarrowResident);
+  const int64_t wanted = slices_that_fill(problem.outer);
   const int64_t turns = ceil_div(packs, wanted * turn_packs);
   split.slice_packs = turn_packs * std::min<int64_t>(round_up(turns, kNarrowBatch),
                                                      kMaxTurns / kNarrowBatch * kNarrowBatch);

@@ -21,7 +21,7 @@ struct Results {
 
   __device__ void put(int64_t row, int slice, const State& state) const {
     if (slices == 1) return op.finish(row, state);
-    partials[row * slices + slice] = state;
+    partials[slice * rows + row] = state;
   }
 
   [[nodiscard]] __host__ __device__ Split finishing_split() const {
@@ -31,7 +31,7 @@ struct Results {
   Op op;
   int64_t rows;
   int slices;
-  State* partials;
+  State* partials;  // [slices][rows], so that a block which has many rows writes whole sectors
 };
 
 template <class Op>
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   const int slices = place.row < results.rows ? results.slices : 0;
 #pragma unroll kBatch
   for (int i = place.member; i < slices; i += split.team_size()) {
-    state = op(state, results.partials[place.row * slices + i]);
+    state = op(state, results.partials[i * results.rows + place.row]);
   }
   state = reduce_team(op, state, split.team_shift);
   if (place.member == 0 && place.row < results.rows) op.finish(place.row, state);
