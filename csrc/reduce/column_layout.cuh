@@ -101,7 +101,7 @@ ColumnLayout long_column_layout(const ArgMaxProblem& problem, int64_t resident) 
     const int slices = std::max(wanted / unit * unit, round_up(least, unit));
     return {groups, width, dim3(width + spare, height), slices};
   };
-  // Blocks that share the cache lines of short rows would drift apart, and fetch them twice.
+  // Short rows do better whole than shared between blocks (96% against 92% at 301 wide).
   if (across <= kBlockThreads / 4) return with_height(kBlockThreads / across);
   // A height of 12 would cut through cache lines that the others leave whole (91% against 99%).
   const bool whole_lines = problem.length_stride * size_of(problem.dtype) % 128 == 0;
