@@ -59,6 +59,22 @@ def test_copy_and_abs_keep_every_other_bit(device, dtype, offset):
 
 
 @each_dtype()
+@pytest.mark.parametrize("name", ["add_", "copy_"])
+@pytest.mark.parametrize("other_dtype", DTYPES[:3], ids=str)
+@pytest.mark.parametrize("lag", [0, 4, 1])
+def test_views_that_start_anywhere_in_a_pack(device, dtype, other_dtype, name, lag):
+    guarded = Guarded()
+    places = [(size, offset) for size in (0, 3, 1021, 1024, 3069, 3072) for offset in range(8)]
+
+    def views(dtype, lag):
+        return [guarded(torch.randn(n, device=device, dtype=dtype), at + lag) for n, at in places]
+
+    check(name, views(dtype, 0), views(other_dtype, lag))
+    check("mul_", views(dtype, lag), [i + 2 for i in range(len(places))])
+    guarded.check()
+
+
+@each_dtype()
 @pytest.mark.parametrize("name", [*BINARY, "lerp_"])
 @pytest.mark.parametrize("form", ["number", "tensor", "cpu tensor", "numbers", "tensors"])
 def test_each_form_of_the_last_argument(device, dtype, name, form):

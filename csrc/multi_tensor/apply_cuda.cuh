@@ -14,13 +14,26 @@ namespace on_gpu {
 inline constexpr uint8_t kDoublePath = 0xfe;
 inline constexpr uint8_t kScalarPath = 0xff;
 
+// Where results cannot depend on how a row is cut, a short first chunk aligns all the others, if
+// the operands start equally far into their packs, as views of flat buffers do.
+template <class Op>
+inline constexpr bool kSkewsChunks = Op::kSinglePass && Op::kTerms == 0;
+
+template <class Op>
+int chunk_skew(const Row<Op::kOperands>& row) {
+  const int bytes = kSkewsChunks<Op> ? reinterpret_cast<uintptr_t>(row.data[0]) % kPackBytes : 0;
+  return bytes == 0 ? 0 : bytes / size_of(row.dtype[0]);
+}
+
 template <class Op, Signature kTypes>
 bool fits(const Row<Op::kOperands>& row) {
   if (!has_types<Op, kTypes>(row)) return false;
   uintptr_t excess = 0;
   for (int k = 0; k < Op::kOperands; ++k) {
     const size_t alignment = size_of(dtype_of(kTypes, k)) * VectorAccess<Op, kTypes>::kLanes;
-    if (!Op::has(kPerBlock, k)) excess |= reinterpret_cast<uintptr_t>(row.data[k]) % alignment;
+    const uintptr_t start =
+        reinterpret_cast<uintptr_t>(row.data[k]) - chunk_skew<Op>(row) * size_of(row.dtype[k]);
+    if (!Op::has(kPerBlock, k)) excess |= start % alignment;
   }
   return excess == 0;
 }
@@ -61,9 +74,12 @@ template <class T, class Op, class Body>
 __device__ void visit_chunk(const Op& op, const Entry<Op>& entry, int row, int chunk, bool is_last,
                             Body body) {
   constexpr int64_t kSize = kChunkSize<Op, Cuda>;
-  const int size = is_last ? entry.last_chunk_size : kSize;
+  const int skew = kSkewsChunks<Op> ? entry.skew : 0;
+  const int lacking = chunk == 0 ? skew : 0;
+  const int64_t begin = chunk * kSize - skew + lacking;
+  const int size = (is_last ? entry.last_chunk_size : kSize) - lacking;
   const auto visit = [&]<class AccessType>(const AccessType& access) {
-    ThreadTile<Op, T, AccessType> tile(entry, row, chunk * kSize, access);
+    ThreadTile<Op, T, AccessType> tile(entry, row, begin, access);
     tile.load();
     body(tile);
     tile.store();
@@ -73,7 +89,7 @@ __device__ void visit_chunk(const Op& op, const Entry<Op>& entry, int row, int c
     if (size == kSize && take_path<Op>(entry.path, typename Op::FastTypes{}, visit)) return;
   }
   if constexpr (Op::kStrided) {
-    visit(StridedAccess<Op>(op.strides, chunk * kSize, size));
+    visit(StridedAccess<Op>(op.strides, begin, size));
   } else {
     visit(ScalarAccess{size});
   }
@@ -154,7 +170,7 @@ void launch_rows(const Cuda& cuda, Table<Op, kBytes>& table, Rows<Op> rows) {
   for (size_t i = 0; i < rows.size(); ++i) {
     table.entries[i].first_block = static_cast<int>(blocks);
     if ((table.entries[i].path == kDoublePath) == std::same_as<T, double>)
-      blocks += chunk_count<Op, Cuda>(rows[i].numel);
+      blocks += chunk_count<Op, Cuda>(table.entries[i].skew + rows[i].numel);
   }
   if (blocks == 0) return;
   table.entries[rows.size()].first_block = block_count(blocks);
@@ -187,8 +203,9 @@ Progress apply_some(const Cuda& cuda, const Op& op, Rows<Op> all, const Reductio
       if (Op::has(kUpdate, k)) entry->data[entry->slot(k)] = row.data[k];
     }
     std::memcpy(entry->dtype, row.dtype, sizeof(row.dtype));
-    entry->last_chunk_size = (row.numel - 1) % kChunkSize<Op, Cuda> + 1;
     entry->path = path_of(row);
+    entry->skew = entry->path < kDoublePath ? chunk_skew<Op>(row) : 0;
+    entry->last_chunk_size = (entry->skew + row.numel - 1) % kChunkSize<Op, Cuda> + 1;
     has_doubles |= entry->path == kDoublePath;
     ++entry;
   }

@@ -15,9 +15,12 @@ struct Entry {
     return Op::count(kUpdate, operand) - Op::count(kPerBlock, operand);
   }
 
+  static_assert(kChunkSize<Op, Cuda> < 1 << 13);
+
   void* data[slot(Op::kOperands) + Op::any_has(kPerBlock)];
   int first_block;  // a prefix sum; rows of the other maths type have no blocks
-  uint16_t last_chunk_size;
+  uint16_t last_chunk_size : 13;
+  uint16_t skew : 3;  // elements that the first chunk lacks
   uint8_t path;
   DType dtype[Op::kOperands];
 };
