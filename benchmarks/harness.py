@@ -73,7 +73,7 @@ class Case:
         memory_limit: The largest share of a peer's peak GPU memory that meets the target. Peaks
             are measured only if there is one.
         takes_turns: The contenders' loops alternate, for calls that are bound by the host, whose
-            speed can double from one second to the next.
+            speed can double from one second to the next. On the CPU they always do.
     """
 
     name: str
@@ -125,7 +125,7 @@ def measure(call: Call, device: str, metric: str) -> dict[str, float]:
 def _in_turns(calls: dict[str, Call], device: str) -> dict[str, dict[str, float]]:
     turns = 11
     slowest = max(min(_wall(call, 2, device) for _ in range(2)) for call in calls.values())
-    count = max(int(LOOP_TIME[device] / turns / slowest), 10)
+    count = max(int(LOOP_TIME[device] / turns / slowest), 10 if device == "cuda" else 2)
     loops = [{name: _wall(calls[name], count, device) for name in calls} for _ in range(turns)]
     return {name: {"wall": statistics.median(loop[name] for loop in loops)} for name in calls}
 
@@ -145,13 +145,21 @@ def copy_bandwidth(device: str) -> float:
     return 2 * source.nbytes / measure(lambda: target.copy_(source), device, "wall")["wall"]
 
 
-def _one_by_one(contenders: dict[str, Callable[[], Call]], result: Result, device: str) -> None:
-    """Sets each up only once the last one's memory is free."""
-    tracks_memory = result.memory_limit is not None and device == "cuda"
-    for name, set_up in contenders.items():
+def run(case: Case, device: str, bandwidth: float, skipped_peers: list[str]) -> Result:
+    floor = case.floor_bytes / bandwidth if case.floor_bytes else None
+    result = Result(case.name, case.metric if device == "cuda" else "wall", floor)
+    result.memory_limit = case.memory_limit
+    waiting: dict[str, Call] = {}  # for their turns; others are timed alone in the memory
+    for name, set_up in case.contenders.items():
+        if name in skipped_peers:
+            continue
         torch.manual_seed(0)
         try:
-            if tracks_memory:
+            if case.takes_turns or device == "cpu":
+                call = set_up()
+                call()
+                waiting[name] = call
+            elif case.memory_limit is not None:
                 result.times[name], result.peak_bytes[name] = _with_peak(set_up, result.metric)
             else:
                 result.times[name] = measure(set_up(), device, result.metric)
@@ -160,18 +168,8 @@ def _one_by_one(contenders: dict[str, Callable[[], Call]], result: Result, devic
                 raise
             print(f"{name} cannot run {result.name}: {str(error)[:80]!r}")
         gc.collect(1)
-
-
-def run(case: Case, device: str, bandwidth: float, skipped_peers: list[str]) -> Result:
-    floor = case.floor_bytes / bandwidth if case.floor_bytes else None
-    result = Result(case.name, case.metric if device == "cuda" else "wall", floor)
-    result.memory_limit = case.memory_limit
-    contenders = {name: f for name, f in case.contenders.items() if name not in skipped_peers}
-    if case.takes_turns:
-        torch.manual_seed(0)
-        result.times = _in_turns({name: set_up() for name, set_up in contenders.items()}, device)
-    else:
-        _one_by_one(contenders, result, device)
+    if waiting:
+        result.times = _in_turns(waiting, device)
     result.limit = case.limit(result) if case.limit else None
     return result
 

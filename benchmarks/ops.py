@@ -3,7 +3,9 @@
 import importlib.util
 import itertools
 import math
+import random
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -222,12 +224,28 @@ def sweep(device: str) -> Iterator[Case]:
         yield pairwise(name, count, dtype, False, device, large(0.9), view)
 
 
+def drawn_matrices(device: str) -> Iterator[Case]:
+    """Batches of matrices with log-uniform sides, and single ones, of 256 to 512 MiB."""
+    generator = random.Random(2027)
+
+    def side() -> int:
+        return int(2 * 150_000 ** generator.random())
+
+    pairs = filter(lambda sides: math.prod(sides) < 2**27, iter(lambda: (side(), side()), None))
+    batches, widths = list(itertools.islice(pairs, 150)), {side() for _ in range(30)}
+    for dtype in (BF16, FP32):
+        count = 2**29 // dtype.itemsize
+        for length, inner in [*batches, *((count // width, width) for width in sorted(widths))]:
+            yield argmax((count // (length * inner), length, inner), 1, dtype, device, share(0.9))
+
+
 def cases(device: str) -> Iterator[Case]:
     if device == "cuda":
         yield from targets(device)
+        for drawn in drawn_matrices(device):
+            yield replace(drawn, name="sweep drawn " + drawn.name)
     for swept in sweep(device):
-        swept.name = "sweep ops " + swept.name
-        yield swept
+        yield replace(swept, name="sweep ops " + swept.name)
     models = [model for model in MODELS | CORNERS if device == "cuda" or model != "llama"]
     for operation, model in itertools.product(LIST_OPERATIONS, models):
         yield list_operation(operation, model, device)
