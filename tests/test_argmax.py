@@ -48,6 +48,15 @@ def test_enough_columns_for_several_waves(dtype, shape):
     assert torch.equal(ops.argmax(x, 1), x.argmax(1))
 
 
+@needs_gpu
+@each_dtype()
+@pytest.mark.parametrize("shape", [(3, 60_001, 204), (1, 500_001, 70), (90, 1500, 285)], ids=str)
+def test_enough_rows_for_large_blocks(dtype, shape):
+    x = (torch.randn(shape, device="cuda") * 4).round().to(dtype)
+    x[..., 3], x[:, -1, 4], x[:, 7::9, 5] = -math.inf, math.inf, math.nan
+    assert torch.equal(ops.argmax(Guarded()(x, 3), 1), x.argmax(1))
+
+
 @each_dtype()
 @pytest.mark.parametrize(
     "shape",
@@ -58,6 +67,7 @@ def test_enough_columns_for_several_waves(dtype, shape):
         (300, 1000, 3),
         (140, 83, 49),
         (9001, 32, 3),
+        (3001, 128, 2),
         (150, 1000, 8),
     ],
     ids=str,

@@ -8,32 +8,42 @@ namespace apex::reduce {
 namespace {
 
 template <class S>
-void reduce_large_matrices(const Cuda& cuda, const ArgMaxProblem& problem) {
+void reduce_large_matrices(const Cuda& cuda, const ArgMaxProblem& problem, int multiprocessors) {
   using enum Loads;
   constexpr int kLanes = Slice<S>::kLanes;
   const int64_t steps = problem.inner | problem.outer_stride | problem.length_stride;
   const bool aligned =
       (reinterpret_cast<uintptr_t>(problem.data) | steps * sizeof(S)) % kPackBytes == 0;
   const int64_t length = problem.length;
+  constexpr int kLeastLongColumn = 288;
+  const bool is_long = length >= kLeastLongColumn;
   // Short rows that share cache lines do better as one stream, unless they are very many.
   const int64_t row_packs = problem.inner / kLanes;
   const bool share_lines = !aligned || (row_packs < 64 && row_packs % 8 != 0);
-  if (are_narrow(problem) && share_lines && (length < 2048 || problem.inner < 32))
-    return reduce_narrow_columns<S>(cuda, problem);
+  if (are_narrow(problem) && share_lines && (!is_long || problem.inner < 64))
+    return reduce_narrow_columns<S>(cuda, problem, multiprocessors);
+
+  const auto reduce_short = [&]<class Reading>(Reading) {
+    reduce_columns<S, Reading>(cuda, problem,
+                               short_column_layout<Reading>(problem, multiprocessors));
+  };
   // So few columns would leave much of each pack idle.
   if constexpr (kLanes > 2) {
-    if (!aligned && problem.inner < 8)
-      return reduce_columns<S, ColumnReading<1, 8, 6>>(cuda, problem);
+    if (!aligned && problem.inner < 8 && length < 8192)
+      return reduce_short(ColumnReading<1, 8, 1536>{});
   }
-  // A fourth load in flight makes most long columns slower (84% against 96% at 3001 wide).
-  if (length >= kLeastLongColumn)
-    return reduce_columns<S, ColumnReading<kLanes, 3, 4, kSkewed>>(cuda, problem);
+  if (is_long) {
+    // A fourth load in flight makes most long columns slower (84% against 96% at 3001 wide).
+    using Reading = ColumnReading<kLanes, 3, 1024, kSkewed>;
+    return reduce_columns<S, Reading>(cuda, problem,
+                                      long_column_layout<Reading>(problem, multiprocessors));
+  }
   // Short ones want a last batch that is nearly full (99% against 85% at 3 classes, on an H200).
-  if (aligned && length <= 3) return reduce_columns<S, ColumnReading<kLanes, 3, 6>>(cuda, problem);
-  if (aligned) return reduce_columns<S, ColumnReading<kLanes, 6, 4>>(cuda, problem);
+  if (aligned && length <= 3) return reduce_short(ColumnReading<kLanes, 3, 1536>{});
+  if (aligned) return reduce_short(ColumnReading<kLanes, 6, 1024>{});
   if (round_up(length, 6) <= round_up(length, 4))
-    return reduce_columns<S, ColumnReading<kLanes, 6, 3, kStraddling>>(cuda, problem);
-  reduce_columns<S, ColumnReading<kLanes, 4, 4, kStraddling>>(cuda, problem);
+    return reduce_short(ColumnReading<kLanes, 6, 768, kStraddling>{});
+  reduce_short(ColumnReading<kLanes, 4, 1024, kStraddling>{});
 }
 
 }  // namespace
@@ -46,8 +56,9 @@ void run(const Cuda& cuda, const ArgMaxProblem& problem) {
       return are_short(rows) ? reduce_short_rows<S>(cuda, op, rows)
                              : reduce_long_rows<S>(cuda, op, rows);
     }
-    if (are_small(problem)) return reduce_small_matrices<S>(cuda, problem);
-    reduce_large_matrices<S>(cuda, problem);
+    const int multiprocessors = device_attribute(cudaDevAttrMultiProcessorCount);
+    if (are_small(problem)) return reduce_small_matrices<S>(cuda, problem, multiprocessors);
+    reduce_large_matrices<S>(cuda, problem, multiprocessors);
   });
 }
 

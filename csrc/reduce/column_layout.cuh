@@ -14,11 +14,12 @@ enum class Loads {
 };
 
 // How a thread reads its columns: kLanes side by side, with kDepth elements of each in flight.
-// kResidentBlocks of such threads fill a multiprocessor's registers.
-template <int lanes, int depth, int resident_blocks, Loads loads = Loads::kAligned>
+// kResidentThreads of them fill a multiprocessor's registers.
+template <int lanes, int depth, int resident_threads, Loads loads = Loads::kAligned>
 struct ColumnReading {
-  static constexpr int kLanes = lanes, kDepth = depth, kResidentBlocks = resident_blocks;
+  static constexpr int kLanes = lanes, kDepth = depth, kResidentThreads = resident_threads;
   static constexpr Loads kLoads = loads;
+  static constexpr int kMostThreads = loads == Loads::kSkewed ? 2 * kBlockThreads : kBlockThreads;
 };
 
 struct ColumnLayout {
@@ -26,22 +27,21 @@ struct ColumnLayout {
   int block_groups;  // threads.x, but for one that reads the rest of the last skewed group
   dim3 threads;      // along y they share a column
   int slices;        // and so do so many blocks
+  int wave_blocks;   // that the GPU holds at once
 
   [[nodiscard]] int64_t blocks(const ArgMaxProblem& problem) const {
     return ceil_div(problem.outer * groups, block_groups) * slices;
   }
 };
 
-inline constexpr int kLeastLongColumn = 288;
-
 // Threads share a short column only to fill the GPU, or so that the last wave weighs less.
 template <class Reading>
-ColumnLayout short_column_layout(const ArgMaxProblem& problem) {
-  constexpr int kWantedWaves = 8;
-  constexpr int kLeastTurns = 64;  // that repay a thread's share of the block's results
+ColumnLayout short_column_layout(const ArgMaxProblem& problem, int multiprocessors) {
+  constexpr int kWantedWaves = 16;
+  constexpr int kLeastTurns = 16;  // that repay a thread's share of the block's results
   const int64_t groups = ceil_div(problem.inner, Reading::kLanes);
   const int64_t across = problem.outer * groups;
-  const int64_t wave = kMultiprocessors * Reading::kResidentBlocks * kBlockThreads;
+  const int wave = multiprocessors * Reading::kResidentThreads;
   const int64_t needed =
       std::clamp<int64_t>(wave / across, 1, ceil_div(problem.length, 2 * Reading::kDepth));
   const int64_t wanted = std::min(kWantedWaves * wave / across, problem.length / kLeastTurns);
@@ -50,7 +50,8 @@ ColumnLayout short_column_layout(const ArgMaxProblem& problem) {
   // Blocks of equal width, or the last could be mostly idle.
   const int width = ceil_div(across, ceil_div(across, 1 << x_shift));
   const int height = kBlockThreads / width;
-  return {groups, width, dim3(width, height), static_cast<int>(ceil_div(needed, height))};
+  const int slices = std::max<int64_t>(needed / height, 1);
+  return {groups, width, dim3(width, height), slices, wave / kBlockThreads};
 }
 
 // How far into their packs the rows start.
@@ -66,48 +67,55 @@ struct Skews {
   int greatest;
 };
 
-// A rough time, in which reading the input at full speed is 1.
-inline double estimated_time(const ArgMaxProblem& problem, const ColumnLayout& layout,
-                             int64_t resident) {
-  // A last wave of fewer blocks leaves the memory idle, for about half of the time that it lacks.
-  constexpr double kSaturatingShare = 0.65;
-  const double waves = static_cast<double>(layout.blocks(problem)) / resident;
-  const double last_wave = waves + 1 - std::ceil(waves);
-  const double idle = std::max(kSaturatingShare - last_wave, 0.0) / 2 / waves;
-  // In rows of the input: folding a block's threads, and writing and reading partial results.
+// A rough time, in which reading the input at full speed is 1. Fitted to an H100 and an H200.
+inline double estimated_time(const ArgMaxProblem& problem, const ColumnLayout& layout) {
+  // A last wave of fewer blocks leaves the memory idle, for a third of the time that it lacks.
+  const double waves = static_cast<double>(layout.blocks(problem)) / layout.wave_blocks;
+  const double idle = (std::ceil(waves) - waves) / 3 / waves;
+  // Folding a block's threads, and writing and reading partial results, in rows of the input.
+  constexpr double kRowsPerResult = 4;
   constexpr int kPartialBytes = 2 * sizeof(ArgMax<double>::State);
   const int partials = layout.slices > 1 ? kPartialBytes / size_of(problem.dtype) : 0;
-  return 1 + idle +
-         (layout.threads.y + partials) * static_cast<double>(layout.slices) / problem.length;
+  const double merging = kRowsPerResult * (layout.threads.y + partials) * layout.slices;
+  // What the memory loses on each piece of a row that a block reads, in packs.
+  const double cutting = layout.slices > 1 ? 0.9 : 0.2;
+  return 1 + idle + merging / problem.length + cutting / layout.block_groups;
 }
 
 // Blocks on long columns live long, so a last wave that is nearly empty would cost up to 20%.
 // Slices fill one wave at most, and of a few shapes of block the one that fits best is taken.
 template <class Reading>
-ColumnLayout long_column_layout(const ArgMaxProblem& problem, int64_t resident) {
-  const Skews skews(problem, Reading::kLoads == Loads::kSkewed ? Reading::kLanes : 1);
+ColumnLayout long_column_layout(const ArgMaxProblem& problem, int multiprocessors) {
+  const Skews skews(problem, Reading::kLanes);
   const int64_t groups = ceil_div(skews.greatest + problem.inner, Reading::kLanes);
   const int64_t across = problem.outer * groups;
-  const auto with_height = [&](int height) -> ColumnLayout {
-    const int widest = kBlockThreads / height;
+  const auto shaped = [&](int height, int threads) -> ColumnLayout {
+    const int wave_blocks = multiprocessors * Reading::kResidentThreads / threads;
+    const int widest = threads / height;
     const int spare = skews.greatest > 0 && across > widest ? 1 : 0;
     const int64_t blocks_across = ceil_div(across, widest - spare);
     const int width = ceil_div(across, blocks_across);
     // All of a thread's rows must start equally far into a pack.
     const int unit = skews.period / std::gcd(skews.period, height);
     const int64_t wanted =
-        std::min(resident / blocks_across, problem.length / (2 * Reading::kDepth * height));
+        std::min(wave_blocks / blocks_across, problem.length / (2 * Reading::kDepth * height));
     const int64_t least = ceil_div(problem.length, int64_t{kMaxTurns} * height);
     const int slices = std::max(wanted / unit * unit, round_up(least, unit));
-    return {groups, width, dim3(width + spare, height), slices};
+    return {groups, width, dim3(width + spare, height), slices, wave_blocks};
   };
+  // Large blocks read longer pieces of each row, but take a microsecond more to fold their results.
+  constexpr int64_t kLeastLargeBytes = 64 << 20;
+  const bool is_large = across * problem.length * kPackBytes >= kLeastLargeBytes;
+  const int threads = is_large ? Reading::kMostThreads : kBlockThreads;
   // Short rows do better whole than shared between blocks (96% against 92% at 301 wide).
-  if (across <= kBlockThreads / 4) return with_height(kBlockThreads / across);
-  // A height of 12 would cut through cache lines that the others leave whole (91% against 99%).
-  const bool whole_lines = problem.length_stride * size_of(problem.dtype) % 128 == 0;
-  return std::ranges::min(
-      {with_height(16), with_height(whole_lines ? 8 : 12), with_height(8)}, {},
-      [&](const auto& layout) { return estimated_time(problem, layout, resident); });
+  if (across <= threads / 4) return shaped(threads / across, threads);
+  const auto time = [&](const ColumnLayout& layout) { return estimated_time(problem, layout); };
+  const ColumnLayout best = std::ranges::min(
+      {shaped(8, threads), shaped(16, threads), shaped(is_large ? 24 : 12, threads)}, {}, time);
+  // Where there are many waves, small blocks fold their results while others go on reading.
+  constexpr double kGainFromOverlap = 0.02;
+  const ColumnLayout small = shaped(8, kBlockThreads / 2);
+  return small.slices == 1 && time(small) - kGainFromOverlap < time(best) ? small : best;
 }
 
 }  // namespace apex::reduce

@@ -15,6 +15,7 @@ struct ColumnArguments {
   ArgMaxProblem problem;
   int64_t groups;
   int block_groups;
+  int wave_blocks;
   int full_turns;
   int last_turn_rows;
 };
@@ -29,12 +30,14 @@ __device__ __forceinline__ uint4 load_with_line(const void* address) {
 }
 
 template <class S, class Reading, class T = MathOf<S>>
-__global__ void __launch_bounds__(kBlockThreads, Reading::kResidentBlocks)
+__global__ void __launch_bounds__(Reading::kMostThreads,
+                                  Reading::kResidentThreads / Reading::kMostThreads)
     column_kernel(const __grid_constant__ ColumnArguments<T> arguments) {
   constexpr int kLanes = Reading::kLanes, kDepth = Reading::kDepth;
   constexpr Loads kLoads = Reading::kLoads;
   using Bits = Word<kLanes * sizeof(S)>;
-  const auto& [results, problem, groups, block_groups, full_turns, last_turn_rows] = arguments;
+  const auto& [results, problem, groups, block_groups, wave_blocks, full_turns, last_turn_rows] =
+      arguments;
   const ArgMax<T>& op = results.op;
   const int slice = blockIdx.x % results.slices;
   const int64_t group = int64_t{blockIdx.x / results.slices} * block_groups + threadIdx.x;
@@ -78,7 +81,7 @@ __global__ void __launch_bounds__(kBlockThreads, Reading::kResidentBlocks)
   // While this block writes, the one that takes its place can have its first batch on the way. Only
   // unaligned packs gain, as fewer fit in flight (92% against 79% at 3 classes).
   if constexpr (kLoads == Loads::kStraddling) {
-    const int64_t later = group + kMultiprocessors * Reading::kResidentBlocks * blockDim.x;
+    const int64_t later = group + wave_blocks * blockDim.x;
     if (results.slices == 1 && later < problem.outer * groups) {
       next = first_element(later / groups, later % groups * kLanes);
 #pragma unroll
@@ -89,49 +92,49 @@ __global__ void __launch_bounds__(kBlockThreads, Reading::kResidentBlocks)
   }
 
   // Turning the block's results round in shared memory also makes their stores coalesce.
-  __shared__ __align__(kPackBytes) T all_keys[kBlockThreads * kLanes];
-  __shared__ __align__(kPackBytes) int all_places[kBlockThreads * kLanes];
+  T* const all_keys = dynamic_shared<T>();
+  int* const all_places = reinterpret_cast<int*>(all_keys + blockDim.x * blockDim.y * kLanes);
   __shared__ int64_t all_columns[kBlockThreads];
   __shared__ int all_lanes[kBlockThreads];
   const int thread = threadIdx.y * blockDim.x + threadIdx.x;
-  const auto in_row_order = [](int turn, int) -> int { return turn * kBlockThreads + threadIdx.y; };
+  constexpr int kMostHeight = Reading::kMostThreads;
+  const auto in_row_order = [](int turn, int) -> int { return turn * kMostHeight + threadIdx.y; };
   if constexpr (kLoads == Loads::kSkewed) {
     const bool starts_row = threadIdx.x == 0 || column == 0;
     share_skewed_leaders(leaders, all_keys, all_places, thread, skew, starts_row, in_row_order);
   } else {
     share_leaders(leaders, all_keys, all_places, thread, in_row_order);
   }
-  all_columns[thread] = outer * problem.inner + column;
-  all_lanes[thread] = threadIdx.x < block_groups ? max(lanes, 0) : 0;
+  if (threadIdx.y == 0) {
+    all_columns[thread] = outer * problem.inner + column;
+    all_lanes[thread] = threadIdx.x < block_groups ? max(lanes, 0) : 0;
+  }
   const int width = blockDim.x * kLanes;
   fold_leaders(op, all_keys, all_places, blockDim.y, width, thread);
   for (unsigned i = thread; i < width; i += blockDim.x * blockDim.y) {
     if (i % kLanes >= all_lanes[i / kLanes]) continue;
     const unsigned place = all_places[i];
-    const int64_t row =
-        int64_t{place / kBlockThreads} * turn_rows + (origin + place % kBlockThreads);
+    const int64_t row = int64_t{place / kMostHeight} * turn_rows + (origin + place % kMostHeight);
     results.put(all_columns[i / kLanes] + i % kLanes, slice, {row, all_keys[i]});
   }
 }
 
 template <class S, class Reading, class T = MathOf<S>>
-void reduce_columns(const Cuda& cuda, const ArgMaxProblem& problem) {
-  const int64_t resident =
-      Reading::kResidentBlocks * device_attribute(cudaDevAttrMultiProcessorCount);
-  const bool is_long = problem.length >= kLeastLongColumn;
-  const ColumnLayout layout = is_long ? long_column_layout<Reading>(problem, resident)
-                                      : short_column_layout<Reading>(problem);
+void reduce_columns(const Cuda& cuda, const ArgMaxProblem& problem, const ColumnLayout& layout) {
   const auto [full_turns, last_turn_rows] =
       std::div(problem.length, int64_t{layout.slices} * layout.threads.y);
   const Results results(cuda, ArgMax<T>(problem), problem.outer * problem.inner, layout.slices);
-  Grid grid{block_count(layout.blocks(problem)), layout.threads};
-  // A single wave would crowd onto the multiprocessors that a call before it leaves first (87%
-  // against 99%). A sliced call ends in a small kernel, and so leaves them all at once.
-  const bool is_one_wave = grid.blocks.x > resident / 2 && grid.blocks.x <= resident;
-  grid.overlaps = !(is_long && is_one_wave && layout.slices == 1);
+  const size_t leaders = layout.threads.x * layout.threads.y * Reading::kLanes;
+  Grid grid{block_count(layout.blocks(problem)), layout.threads,
+            leaders * (sizeof(T) + sizeof(int))};
+  // A single wave of long columns would crowd onto the multiprocessors that a call before it leaves
+  // first (87% against 99%). A sliced call ends in a small kernel, and so leaves them all at once.
+  const int blocks = grid.blocks.x;
+  const bool is_one_wave = blocks > layout.wave_blocks / 2 && blocks <= layout.wave_blocks;
+  grid.overlaps = !(Reading::kLoads == Loads::kSkewed && is_one_wave && layout.slices == 1);
   launch(cuda, column_kernel<S, Reading>, grid,
-         {results, problem, layout.groups, layout.block_groups, static_cast<int>(full_turns),
-          static_cast<int>(last_turn_rows)});
+         {results, problem, layout.groups, layout.block_groups, layout.wave_blocks,
+          static_cast<int>(full_turns), static_cast<int>(last_turn_rows)});
   finish(cuda, results);
 }
 

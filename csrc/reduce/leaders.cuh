@@ -6,7 +6,6 @@
 namespace apex::reduce {
 
 inline constexpr int kMaxTurns = 1 << 16;
-inline constexpr int64_t kMultiprocessors = 128;  // about an H100's
 
 template <class S, int kLanes>
 class Leaders {

@@ -11,7 +11,6 @@ namespace apex::reduce {
 
 inline constexpr int kNarrowBatch = 6;
 inline constexpr int kNarrowResidentBlocks = 4;
-inline constexpr int64_t kNarrowResident = kMultiprocessors * kNarrowResidentBlocks;
 
 // The fewest whole packs that are also whole rows.
 inline int64_t period_packs(const ArgMaxProblem& problem) {
@@ -31,13 +30,14 @@ struct NarrowArguments {
   ArgMaxProblem problem;
   Split split;
   int turn_packs;
+  int wave_blocks;
 };
 
 template <class S, class T = MathOf<S>>
 __global__ void __launch_bounds__(kBlockThreads, kNarrowResidentBlocks)
     narrow_kernel(const __grid_constant__ NarrowArguments<T> arguments) {
   constexpr int kLanes = Slice<S>::kLanes;
-  const auto& [results, problem, split, turn_packs] = arguments;
+  const auto& [results, problem, split, turn_packs, wave_blocks] = arguments;
   const ArgMax<T>& op = results.op;
   const int inner = problem.inner;
   const Place place(split, blockIdx.x);
@@ -57,8 +57,8 @@ __global__ void __launch_bounds__(kBlockThreads, kNarrowResidentBlocks)
       // While this block folds its leaders, the one that takes its place can have its first batch
       // on the way (97% against 92% at 1000 x 49).
       if (threadIdx.x == 0 && !slice.reaches(pack_at(turn + kNarrowBatch)) && split.slices == 1 &&
-          place.row + kNarrowResident < problem.outer) {
-        prefetch_range(matrix + kNarrowResident * problem.outer_stride,
+          place.row + wave_blocks < problem.outer) {
+        prefetch_range(matrix + wave_blocks * problem.outer_stride,
                        kNarrowBatch * turn_packs * kPackBytes);
       }
       // Only a batch's first pack can be the one that the matrix starts in.
@@ -93,29 +93,31 @@ __global__ void __launch_bounds__(kBlockThreads, kNarrowResidentBlocks)
 }
 
 // The fewest slices whose blocks come in nearly full waves, since each leaves partial results.
-inline int64_t slices_that_fill(int64_t matrices) {
-  constexpr int kMostWaves = 4;
+inline int64_t slices_that_fill(int64_t matrices, int wave_blocks) {
+  constexpr int kMostWaves = 5;
   for (int waves = 1; waves <= kMostWaves; ++waves) {
-    const int64_t slices = waves * kNarrowResident / matrices;
-    if (5 * slices * matrices >= 4 * waves * kNarrowResident) return slices;
+    const int64_t slices = waves * wave_blocks / matrices;
+    if (5 * slices * matrices >= 4 * waves * wave_blocks) return slices;
   }
   return 1;
 }
 
 template <class S, class T = MathOf<S>>
-void reduce_narrow_columns(const Cuda& cuda, const ArgMaxProblem& problem) {
+void reduce_narrow_columns(const Cuda& cuda, const ArgMaxProblem& problem, int multiprocessors) {
+  const int wave_blocks = multiprocessors * kNarrowResidentBlocks;
   const int period = period_packs(problem);
   const int turn_packs = kBlockThreads / period * period;
   Split split{kBlockShift};
   const int64_t packs = split.packs({problem.data, problem.dtype, problem.outer,
                                      problem.length * problem.inner, problem.outer_stride});
-  const int64_t wanted = slices_that_fill(problem.outer);
+  const int64_t wanted = slices_that_fill(problem.outer, wave_blocks);
   const int64_t turns = ceil_div(packs, wanted * turn_packs);
   split.slice_packs = turn_packs * std::min<int64_t>(round_up(turns, kNarrowBatch),
                                                      kMaxTurns / kNarrowBatch * kNarrowBatch);
   split.slices = ceil_div(packs, split.slice_packs);
   const Results results(cuda, ArgMax<T>(problem), problem.outer * problem.inner, split.slices);
-  launch(cuda, narrow_kernel<S>, split.grid(problem.outer), {results, problem, split, turn_packs});
+  launch(cuda, narrow_kernel<S>, split.grid(problem.outer),
+         {results, problem, split, turn_packs, wave_blocks});
   finish(cuda, results);
 }
 

@@ -65,21 +65,36 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
 }
 
+// Of the first warp's first reads.
+template <class S>
+int column_conflicts(const ArgMaxProblem& problem, int team_shift, bool shuffled) {
+  const int inner = problem.inner;
+  std::array<int, kWarpSize> places;
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    const int column = lane >> team_shift;
+    const int row = column / inner * problem.length + lane - (column << team_shift);
+    places[lane] = Staged::place_of<S>(row * inner + column % inner, shuffled ? 7 : 0);
+  }
+  std::ranges::sort(places);  // lanes of different teams can share a word
+  return bank_conflicts([&](int i) { return places[i] * int{sizeof(S)}; });
+}
+
 template <class S, class T = MathOf<S>>
-void reduce_small_matrices(const Cuda& cuda, const ArgMaxProblem& problem) {
+void reduce_small_matrices(const Cuda& cuda, const ArgMaxProblem& problem, int multiprocessors) {
   constexpr int kWantedBytes = 20 << 10;  // so that a block has 10 KB or more in flight
   const int bytes = problem.length * problem.inner * sizeof(S);
-  const int64_t spread = ceil_div(problem.outer, kMultiprocessors);
-  const int matrices = std::clamp<int64_t>(kWantedBytes / bytes, 1, spread);
-  const int team_shift = std::min(
+  const int64_t spread = ceil_div(problem.outer, multiprocessors);
+  const int result_bytes = problem.inner * sizeof(int64_t);
+  const int matrices = std::clamp<int64_t>(kWantedBytes / (bytes + result_bytes), 1, spread);
+  // Shuffling costs more than so many (98% against 89% at 272 x 4).
+  constexpr int kBearableConflicts = 4;
+  int team_shift = std::min(
       ceil_log2(ceil_div<int64_t>(kReducingThreads, matrices * problem.inner)), kWarpShift);
-  const int inner = problem.inner;
-  const auto first_byte = [&](int lane) {
-    const int column = lane >> team_shift;
-    const int member = lane - (column << team_shift);
-    return column / inner * bytes + (member * inner + column % inner) * int{sizeof(S)};
-  };
-  const bool shuffled = bank_conflicts(first_byte) > kHarmlessConflicts;
+  const bool shuffled = column_conflicts<S>(problem, team_shift, false) > kBearableConflicts;
+  // It is not enough for sizes such as 128 x 2; with larger teams, a warp has fewer matrices.
+  while (shuffled && team_shift < kWarpShift &&
+         column_conflicts<S>(problem, team_shift, true) > kBearableConflicts)
+    ++team_shift;
   launch(cuda, shuffled ? small_matrix_kernel<S, true> : small_matrix_kernel<S, false>,
          {block_count(ceil_div(problem.outer, matrices)), kBlockThreads,
           round_up<size_t>(matrices * bytes + kPackBytes, 128)},

@@ -13,9 +13,14 @@ inline constexpr int kLeastBytesByPacks = 64;
 // packs of each cache line trade places.
 struct Staged {
   template <class Unit>
-  [[nodiscard]] __device__ Unit& at(int index) const {
+  [[nodiscard]] APEX_HD static int place_of(int index, int shuffle_mask) {
     constexpr int kPerPack = kPackBytes / sizeof(Unit);
-    return reinterpret_cast<Unit*>(packs)[index ^ (index >> 3 & shuffle_mask * kPerPack)];
+    return index ^ (index >> 3 & shuffle_mask * kPerPack);
+  }
+
+  template <class Unit>
+  [[nodiscard]] __device__ Unit& at(int index) const {
+    return reinterpret_cast<Unit*>(packs)[place_of<Unit>(index, shuffle_mask)];
   }
 
   // Calls body(pack, the same in `array`) on this thread's share of the first `count`.
