@@ -10,10 +10,12 @@ namespace apex::reduce {
 
 // Within the shared memory that a block gets by default.
 inline constexpr int kMaxSmallMatrixBytes = 47 << 10;
+// Wider ones have few rows, and a block would spend most of its life on writing results.
+inline constexpr int kMaxSmallMatrixWidth = 2048;
 
 inline bool are_small(const ArgMaxProblem& problem) {
   const int64_t elements = problem.length * problem.inner;
-  return problem.length_stride == problem.inner &&
+  return problem.length_stride == problem.inner && problem.inner <= kMaxSmallMatrixWidth &&
          (problem.outer == 1 || problem.outer_stride == elements) &&
          elements * size_of(problem.dtype) <= kMaxSmallMatrixBytes;
 }
@@ -81,7 +83,7 @@ int column_conflicts(const ArgMaxProblem& problem, int team_shift, bool shuffled
 
 template <class S, class T = MathOf<S>>
 void reduce_small_matrices(const Cuda& cuda, const ArgMaxProblem& problem, int multiprocessors) {
-  constexpr int kWantedBytes = 20 << 10;  // so that a block has 10 KB or more in flight
+  constexpr int kWantedBytes = 20 << 10;  // so that a block moves 10 KB or more
   const int bytes = problem.length * problem.inner * sizeof(S);
   const int64_t spread = ceil_div(problem.outer, multiprocessors);
   const int result_bytes = problem.inner * sizeof(int64_t);
