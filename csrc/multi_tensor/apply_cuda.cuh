@@ -19,48 +19,48 @@ inline constexpr uint8_t kScalarPath = 0xff;
 template <class Op>
 inline constexpr bool kSkewsChunks = Op::kSinglePass && Op::kTerms == 0;
 
-template <class Op>
-int chunk_skew(const Row<Op::kOperands>& row) {
-  const int bytes = kSkewsChunks<Op> ? reinterpret_cast<uintptr_t>(row.data[0]) % kPackBytes : 0;
-  return bytes == 0 ? 0 : bytes / size_of(row.dtype[0]);
-}
-
 template <class Op, Signature kTypes>
-bool fits(const Row<Op::kOperands>& row) {
+bool fits(const Row<Op::kOperands>& row, int skew) {
   if (!has_types<Op, kTypes>(row)) return false;
   uintptr_t excess = 0;
   for (int k = 0; k < Op::kOperands; ++k) {
-    const size_t alignment = size_of(dtype_of(kTypes, k)) * VectorAccess<Op, kTypes>::kLanes;
-    const uintptr_t start =
-        reinterpret_cast<uintptr_t>(row.data[k]) - chunk_skew<Op>(row) * size_of(row.dtype[k]);
-    if (!Op::has(kPerBlock, k)) excess |= start % alignment;
+    const size_t bytes = size_of(dtype_of(kTypes, k));
+    const uintptr_t start = reinterpret_cast<uintptr_t>(row.data[k]) - skew * bytes;
+    if (!Op::has(kPerBlock, k)) excess |= start % (bytes * VectorAccess<Op, kTypes>::kLanes);
   }
   return excess == 0;
 }
 
+struct Route {
+  uint8_t path = kScalarPath;
+  uint8_t skew = 0;
+};
+
 template <class Op, Signature... kTypes>
-uint8_t choose_path(const Row<Op::kOperands>& row, Signatures<kTypes...>) {
+Route choose_route(const Row<Op::kOperands>& row, Signatures<kTypes...>) {
+  const int bytes = kSkewsChunks<Op> ? reinterpret_cast<uintptr_t>(row.data[0]) % kPackBytes : 0;
+  const uint8_t skew = bytes == 0 ? 0 : bytes / size_of(row.dtype[0]);
   uint8_t path = 0;
-  if (((fits<Op, kTypes>(row) || (++path, false)) || ...)) return path;
-  return row.math_dtype() == DType::kFloat64 ? kDoublePath : kScalarPath;
+  if (((fits<Op, kTypes>(row, skew) || (++path, false)) || ...)) return {path, skew};
+  return {row.math_dtype() == DType::kFloat64 ? kDoublePath : kScalarPath};
 }
 
-// Most rows are fully aligned and have the dtypes of the one before, and so its path.
+// Most rows are fully aligned and have the dtypes of the one before, and so its route.
 template <class Op>
-class PathChooser {
+class RouteChooser {
  public:
-  uint8_t operator()(const Row<Op::kOperands>& row) {
+  Route operator()(const Row<Op::kOperands>& row) {
     uintptr_t addresses = 0;
     for (const void* data : row.data) addresses |= reinterpret_cast<uintptr_t>(data);
-    if (addresses % kPackBytes != 0) return choose_path<Op>(row, typename Op::FastTypes{});
+    if (addresses % kPackBytes != 0) return choose_route<Op>(row, typename Op::FastTypes{});
     if (std::exchange(dtypes_, row.dtypes()) != row.dtypes())
-      path_ = choose_path<Op>(row, typename Op::FastTypes{});
-    return path_;
+      route_ = choose_route<Op>(row, typename Op::FastTypes{});
+    return route_;
   }
 
  private:
   Signature dtypes_{};
-  uint8_t path_ = kScalarPath;
+  Route route_;
 };
 
 template <class Op, Signature... kTypes, class Visit>
@@ -197,16 +197,17 @@ Progress apply_some(const Cuda& cuda, const Op& op, Rows<Op> all, const Reductio
   const Rows<Op> rows =
       all.subspan(done.rows, std::min<size_t>(table.kCapacity, all.size() - done.rows));
   bool has_doubles = false;
-  PathChooser<Op> path_of;
+  RouteChooser<Op> route_of;
   for (Entry<Op>* entry = table.entries; const auto& row : rows) {
     for (int k = 0; k < Op::kOperands; ++k) {
       if (Op::has(kUpdate, k)) entry->data[entry->slot(k)] = row.data[k];
     }
     std::memcpy(entry->dtype, row.dtype, sizeof(row.dtype));
-    entry->path = path_of(row);
-    entry->skew = entry->path < kDoublePath ? chunk_skew<Op>(row) : 0;
-    entry->last_chunk_size = (entry->skew + row.numel - 1) % kChunkSize<Op, Cuda> + 1;
-    has_doubles |= entry->path == kDoublePath;
+    const auto [path, skew] = route_of(row);
+    entry->path = path;
+    entry->skew = skew;
+    entry->last_chunk_size = (skew + row.numel - 1) % kChunkSize<Op, Cuda> + 1;
+    has_doubles |= path == kDoublePath;
     ++entry;
   }
   launch_rows<float>(cuda, table, rows);
