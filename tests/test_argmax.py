@@ -50,8 +50,12 @@ def test_enough_columns_for_several_waves(dtype, shape):
 
 @needs_gpu
 @each_dtype()
-@pytest.mark.parametrize("shape", [(3, 60_001, 204), (1, 500_001, 70), (90, 1500, 285)], ids=str)
-def test_enough_rows_for_large_blocks(dtype, shape):
+@pytest.mark.parametrize(
+    "shape",
+    [(3, 60_001, 204), (1, 500_001, 70), (90, 1500, 285), (37, 1391, 509), (2, 1851, 9301)],
+    ids=str,
+)
+def test_long_columns_in_cuda_blocks_of_many_shapes(dtype, shape):
     x = (torch.randn(shape, device="cuda") * 4).round().to(dtype)
     x[..., 3], x[:, -1, 4], x[:, 7::9, 5] = -math.inf, math.inf, math.nan
     assert torch.equal(ops.argmax(Guarded()(x, 3), 1), x.argmax(1))
@@ -115,7 +119,7 @@ def test_tall_matrices_whose_rows_start_anywhere_in_a_pack(device, dtype, stride
     x = (torch.randn(2, 4101, stride) * 4).round().to(dtype)
     x[..., 3], x[:, -1, 4], x[:, 7::9, 5] = -math.inf, math.inf, math.nan
     x = Guarded()(x.to(device), 3)
-    for columns in (slice(None), slice(1, 10), slice(2, -1)):
+    for columns in (slice(None), slice(3, 6), slice(1, 10), slice(2, -1)):
         check(x[..., columns], 1)
 
 

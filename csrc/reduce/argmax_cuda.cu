@@ -15,12 +15,13 @@ void reduce_large_matrices(const Cuda& cuda, const ArgMaxProblem& problem, int m
   const bool aligned =
       (reinterpret_cast<uintptr_t>(problem.data) | steps * sizeof(S)) % kPackBytes == 0;
   const int64_t length = problem.length;
-  constexpr int kLeastLongColumn = 288;
-  const bool is_long = length >= kLeastLongColumn;
+  // From here on, reading by skewed packs repays its slower fold.
+  const bool is_long = length >= (aligned ? 288 : 160);
   // Short rows that share cache lines do better as one stream, unless they are very many.
   const int64_t row_packs = problem.inner / kLanes;
   const bool share_lines = !aligned || (row_packs < 64 && row_packs % 8 != 0);
-  if (are_narrow(problem) && share_lines && (!is_long || problem.inner < 64))
+  const bool suits_stream = !is_long || problem.inner < (length < 8192 ? 64 : 32);
+  if (are_narrow(problem) && share_lines && suits_stream)
     return reduce_narrow_columns<S>(cuda, problem, multiprocessors);
 
   const auto reduce_short = [&]<class Reading>(Reading) {
@@ -29,12 +30,11 @@ void reduce_large_matrices(const Cuda& cuda, const ArgMaxProblem& problem, int m
   };
   // So few columns would leave much of each pack idle.
   if constexpr (kLanes > 2) {
-    if (!aligned && problem.inner < 8 && length < 8192)
-      return reduce_short(ColumnReading<1, 8, 1536>{});
+    if (!aligned && problem.inner < 8 && !is_long) return reduce_short(ColumnReading<1, 8, 1536>{});
   }
   if (is_long) {
-    // A fourth load in flight makes most long columns slower (84% against 96% at 3001 wide).
-    using Reading = ColumnReading<kLanes, 3, 1024, kSkewed>;
+    // A fifth load in flight makes long columns slower (a mean of 94% against 96%).
+    using Reading = ColumnReading<kLanes, 4, 1152, kSkewed>;
     return reduce_columns<S, Reading>(cuda, problem,
                                       long_column_layout<Reading>(problem, multiprocessors));
   }

@@ -19,7 +19,8 @@ template <int lanes, int depth, int resident_threads, Loads loads = Loads::kAlig
 struct ColumnReading {
   static constexpr int kLanes = lanes, kDepth = depth, kResidentThreads = resident_threads;
   static constexpr Loads kLoads = loads;
-  static constexpr int kMostThreads = loads == Loads::kSkewed ? 2 * kBlockThreads : kBlockThreads;
+  static constexpr int kMostThreads =
+      loads == Loads::kSkewed ? resident_threads / 2 : kBlockThreads;
 };
 
 struct ColumnLayout {
@@ -67,55 +68,70 @@ struct Skews {
   int greatest;
 };
 
-// A rough time, in which reading the input at full speed is 1. Fitted to an H100 and an H200.
-inline double estimated_time(const ArgMaxProblem& problem, const ColumnLayout& layout) {
-  // A last wave of fewer blocks leaves the memory idle, for a third of the time that it lacks.
+// A rough time, in which reading the input at full speed is 1. Fitted to an H100.
+inline double estimated_time(const ArgMaxProblem& problem, const ColumnLayout& layout,
+                             int wave_threads) {
+  const int threads = layout.threads.x * layout.threads.y;
   const double waves = static_cast<double>(layout.blocks(problem)) / layout.wave_blocks;
-  const double idle = (std::ceil(waves) - waves) / 3 / waves;
+  // The memory idles in a last wave of fewer blocks, and always if too few threads read.
+  const double last_wave = waves > 1 ? 0.15 * (std::ceil(waves) - waves) / waves : 0;
+  const double readers = std::min(waves, 1.0) * layout.wave_blocks * threads / wave_threads;
+  const double idle = last_wave + std::max(0.625 - readers, 0.0) / 2;
   // Folding a block's threads, and writing and reading partial results, in rows of the input.
-  constexpr double kRowsPerResult = 4;
-  constexpr int kPartialBytes = 2 * sizeof(ArgMax<double>::State);
-  const int partials = layout.slices > 1 ? kPartialBytes / size_of(problem.dtype) : 0;
-  const double merging = kRowsPerResult * (layout.threads.y + partials) * layout.slices;
+  constexpr int kPartialCost = 4 * sizeof(ArgMax<double>::State);
+  const bool is_sliced = layout.slices > 1;
+  const double folding = static_cast<double>(layout.threads.y) * threads / kBlockThreads;
+  const int partials = is_sliced ? kPartialCost / size_of(problem.dtype) : 0;
+  const double merging = (folding + partials) * layout.slices / problem.length;
   // What the memory loses on each piece of a row that a block reads, in packs.
-  const double cutting = layout.slices > 1 ? 0.9 : 0.2;
-  return 1 + idle + merging / problem.length + cutting / layout.block_groups;
+  const bool cuts_rows = layout.block_groups % layout.groups != 0;
+  const double cutting = cuts_rows ? (is_sliced ? 1.5 : 0.25) : 0;
+  return 1 + idle + merging + cutting / layout.block_groups;
 }
 
 // Blocks on long columns live long, so a last wave that is nearly empty would cost up to 20%.
-// Slices fill one wave at most, and of a few shapes of block the one that fits best is taken.
+// Slices fill one wave at most, and of several shapes of block the one that fits best is taken.
 template <class Reading>
 ColumnLayout long_column_layout(const ArgMaxProblem& problem, int multiprocessors) {
   const Skews skews(problem, Reading::kLanes);
   const int64_t groups = ceil_div(skews.greatest + problem.inner, Reading::kLanes);
   const int64_t across = problem.outer * groups;
-  const auto shaped = [&](int height, int threads) -> ColumnLayout {
-    const int wave_blocks = multiprocessors * Reading::kResidentThreads / threads;
-    const int widest = threads / height;
-    const int spare = skews.greatest > 0 && across > widest ? 1 : 0;
-    const int64_t blocks_across = ceil_div(across, widest - spare);
-    const int width = ceil_div(across, blocks_across);
+  const auto sliced = [&](int width, dim3 threads) -> ColumnLayout {
+    const int height = threads.y;
+    const int wave_blocks = multiprocessors * (Reading::kResidentThreads /
+                                               round_up<int>(threads.x * height, kWarpSize));
     // All of a thread's rows must start equally far into a pack.
     const int unit = skews.period / std::gcd(skews.period, height);
-    const int64_t wanted =
-        std::min(wave_blocks / blocks_across, problem.length / (2 * Reading::kDepth * height));
+    const int64_t wanted = std::min(wave_blocks / ceil_div(across, width),
+                                    problem.length / (2 * Reading::kDepth * height));
     const int64_t least = ceil_div(problem.length, int64_t{kMaxTurns} * height);
     const int slices = std::max(wanted / unit * unit, round_up(least, unit));
-    return {groups, width, dim3(width + spare, height), slices, wave_blocks};
+    return {groups, width, threads, slices, wave_blocks};
+  };
+  // Blocks of equal width, which end anywhere in a row.
+  const auto filled = [&](int threads, int least_height) {
+    const int height = std::max<int64_t>(least_height, threads / across);
+    const int widest = threads / height;
+    const int spare = skews.greatest > 0 && across > widest ? 1 : 0;
+    const int width = ceil_div(across, ceil_div(across, widest - spare));
+    return sliced(width, dim3(width + spare, height));
+  };
+  const auto time = [&](const ColumnLayout& layout) {
+    return estimated_time(problem, layout, multiprocessors * Reading::kResidentThreads);
   };
   // Large blocks read longer pieces of each row, but take a microsecond more to fold their results.
   constexpr int64_t kLeastLargeBytes = 64 << 20;
   const bool is_large = across * problem.length * kPackBytes >= kLeastLargeBytes;
-  const int threads = is_large ? Reading::kMostThreads : kBlockThreads;
-  // Short rows do better whole than shared between blocks (96% against 92% at 301 wide).
-  if (across <= threads / 4) return shaped(threads / across, threads);
-  const auto time = [&](const ColumnLayout& layout) { return estimated_time(problem, layout); };
-  const ColumnLayout best = std::ranges::min(
-      {shaped(8, threads), shaped(16, threads), shaped(is_large ? 24 : 12, threads)}, {}, time);
-  // Where there are many waves, small blocks fold their results while others go on reading.
-  constexpr double kGainFromOverlap = 0.02;
-  const ColumnLayout small = shaped(8, kBlockThreads / 2);
-  return small.slices == 1 && time(small) - kGainFromOverlap < time(best) ? small : best;
+  const int threads = is_large ? Reading::kResidentThreads / 3 : kBlockThreads;
+  const int most_threads = is_large ? Reading::kMostThreads : kBlockThreads;
+  ColumnLayout best = filled(kBlockThreads / 2, 8);
+  for (const int height : {8, 12, 16, 24, 32}) {
+    best = std::ranges::min(best, filled(threads, height), {}, time);
+    // Or as wide as a matrix.
+    if (groups * height > 2 * kWarpSize && groups * height <= most_threads)
+      best = std::ranges::min(best, sliced(groups, dim3(groups, height)), {}, time);
+  }
+  return best;
 }
 
 }  // namespace apex::reduce

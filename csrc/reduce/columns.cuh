@@ -29,7 +29,7 @@ __device__ __forceinline__ uint4 load_with_line(const void* address) {
   return bits;
 }
 
-template <class S, class Reading, class T = MathOf<S>>
+template <class S, class Reading, bool kWholeLines, class T = MathOf<S>>
 __global__ void __launch_bounds__(Reading::kMostThreads,
                                   Reading::kResidentThreads / Reading::kMostThreads)
     column_kernel(const __grid_constant__ ColumnArguments<T> arguments) {
@@ -59,14 +59,17 @@ __global__ void __launch_bounds__(Reading::kMostThreads,
   Leaders<S, kLanes> leaders(op);
   const bool reads = outer < problem.outer && lanes + skew > 0;
   const int turns = reads ? full_turns + (origin + threadIdx.y < last_turn_rows ? 1 : 0) : 0;
-  for (int first = 0; first < turns; first += kDepth) {
+  // Over a long column, warps would drift apart and so scatter their reads over the memory's pages.
+  constexpr bool kInStep = kLoads == Loads::kSkewed;
+  for (int first = 0; first < (kInStep ? full_turns + 1 : turns); first += kDepth) {
+    if constexpr (kInStep) __syncthreads();
     Bits bits[kDepth];
 #pragma unroll
     for (int k = 0; k < kDepth; ++k, next += step) {
       const bool exists = first + k < turns;
       if constexpr (kLoads == Loads::kStraddling) {
         bits[k] = load_straddling<Bits>(next, 0, exists ? (1U << lanes) - 1 : 0);
-      } else if constexpr (kLoads == Loads::kSkewed) {
+      } else if constexpr (kWholeLines) {
         if (exists) bits[k] = load_with_line(next);
       } else if (exists) {
         bits[k] = *reinterpret_cast<const Bits*>(next);
@@ -121,6 +124,7 @@ __global__ void __launch_bounds__(Reading::kMostThreads,
 
 template <class S, class Reading, class T = MathOf<S>>
 void reduce_columns(const Cuda& cuda, const ArgMaxProblem& problem, const ColumnLayout& layout) {
+  constexpr bool kSkewed = Reading::kLoads == Loads::kSkewed;
   const auto [full_turns, last_turn_rows] =
       std::div(problem.length, int64_t{layout.slices} * layout.threads.y);
   const Results results(cuda, ArgMax<T>(problem), problem.outer * problem.inner, layout.slices);
@@ -131,8 +135,12 @@ void reduce_columns(const Cuda& cuda, const ArgMaxProblem& problem, const Column
   // first (87% against 99%). A sliced call ends in a small kernel, and so leaves them all at once.
   const int blocks = grid.blocks.x;
   const bool is_one_wave = blocks > layout.wave_blocks / 2 && blocks <= layout.wave_blocks;
-  grid.overlaps = !(Reading::kLoads == Loads::kSkewed && is_one_wave && layout.slices == 1);
-  launch(cuda, column_kernel<S, Reading>, grid,
+  grid.overlaps = !(kSkewed && is_one_wave && layout.slices == 1);
+  // Of a few columns cut from a wide matrix, half a line is enough.
+  constexpr int kLine = 128 / sizeof(S);
+  const bool needs_lines = problem.inner > kLine / 2 || problem.length_stride < kLine;
+  launch(cuda, needs_lines ? column_kernel<S, Reading, kSkewed> : column_kernel<S, Reading, false>,
+         grid,
          {results, problem, layout.groups, layout.block_groups, layout.wave_blocks,
           static_cast<int>(full_turns), static_cast<int>(last_turn_rows)});
   finish(cuda, results);

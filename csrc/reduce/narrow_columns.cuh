@@ -3,6 +3,7 @@
 #pragma once
 
 #include <numeric>
+#include <utility>
 
 #include "reduce/leaders.cuh"
 #include "reduce/rows.cuh"
@@ -92,14 +93,17 @@ __global__ void __launch_bounds__(kBlockThreads, kNarrowResidentBlocks)
   }
 }
 
-// The fewest slices whose blocks come in nearly full waves, since each leaves partial results.
-inline int64_t slices_that_fill(int64_t matrices, int wave_blocks) {
-  constexpr int kMostWaves = 5;
+// Weighs how full the waves of blocks are against what each slice spends on its partial results.
+inline int64_t slices_that_fill(int64_t matrices, int64_t matrix_packs, int wave_blocks) {
+  constexpr int kMostWaves = 6;
+  constexpr double kPacksPerFold = 1024;
+  std::pair best(kInfinity<double>, int64_t{1});
   for (int waves = 1; waves <= kMostWaves; ++waves) {
     const int64_t slices = waves * wave_blocks / matrices;
-    if (5 * slices * matrices >= 4 * waves * wave_blocks) return slices;
+    const double empty = 1 - static_cast<double>(slices * matrices) / (waves * wave_blocks);
+    if (slices > 0) best = std::min(best, {empty + slices * kPacksPerFold / matrix_packs, slices});
   }
-  return 1;
+  return best.second;
 }
 
 template <class S, class T = MathOf<S>>
@@ -110,7 +114,7 @@ void reduce_narrow_columns(const Cuda& cuda, const ArgMaxProblem& problem, int m
   Split split{kBlockShift};
   const int64_t packs = split.packs({problem.data, problem.dtype, problem.outer,
                                      problem.length * problem.inner, problem.outer_stride});
-  const int64_t wanted = slices_that_fill(problem.outer, wave_blocks);
+  const int64_t wanted = slices_that_fill(problem.outer, packs, wave_blocks);
   const int64_t turns = ceil_div(packs, wanted * turn_packs);
   split.slice_packs = turn_packs * std::min<int64_t>(round_up(turns, kNarrowBatch),
                                                      kMaxTurns / kNarrowBatch * kNarrowBatch);

@@ -48,7 +48,8 @@ struct RowBlocks {
       return first_pack<kPackBytes>((lane >> team_shift) * bytes, bytes, member, team_shift) *
              kPackBytes;
     };
-    shuffle_mask = by_packs && bank_conflicts<kPackBytes>(first_byte) > kHarmlessConflicts ? 7 : 0;
+    const bool shuffled = by_packs && bank_conflicts<kPackBytes>(first_byte) > kHarmlessConflicts;
+    shuffle_mask = shuffled ? Staged::kShuffle : 0;
   }
 
   [[nodiscard]] Grid grid(bool stages_labels = false) const {

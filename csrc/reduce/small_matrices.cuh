@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   const int matrices = min(problem.outer - first, int64_t{block_matrices});
   const S* start = static_cast<const S*>(problem.data) + first * elements;
   await_prior_kernels();
-  const Staged staged{dynamic_shared<uint4>(), kShuffled ? 7 : 0};
+  const Staged staged{dynamic_shared<uint4>(), kShuffled ? Staged::kShuffle : 0};
   const int skew = staged.start_copies(start, matrices * elements);
   if (threadIdx.x == 0 && first + lead_matrices + block_matrices <= problem.outer)
     prefetch_range(start + lead_matrices * elements, block_matrices * elements * sizeof(S));
@@ -75,7 +75,8 @@ int column_conflicts(const ArgMaxProblem& problem, int team_shift, bool shuffled
   for (int lane = 0; lane < kWarpSize; ++lane) {
     const int column = lane >> team_shift;
     const int row = column / inner * problem.length + lane - (column << team_shift);
-    places[lane] = Staged::place_of<S>(row * inner + column % inner, shuffled ? 7 : 0);
+    places[lane] =
+        Staged::place_of<S>(row * inner + column % inner, shuffled ? Staged::kShuffle : 0);
   }
   std::ranges::sort(places);  // lanes of different teams can share a word
   return bank_conflicts([&](int i) { return places[i] * int{sizeof(S)}; });

@@ -12,6 +12,8 @@ inline constexpr int kLeastBytesByPacks = 64;
 // A block's rows in shared memory. Where neighbouring threads would start in the same banks, the
 // packs of each cache line trade places.
 struct Staged {
+  static constexpr int kShuffle = 128 / kPackBytes - 1;  // the mask, if not 0
+
   template <class Unit>
   [[nodiscard]] APEX_HD static int place_of(int index, int shuffle_mask) {
     constexpr int kPerPack = kPackBytes / sizeof(Unit);
