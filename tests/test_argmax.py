@@ -58,7 +58,7 @@ def test_enough_columns_for_several_waves(dtype, shape):
 def test_long_columns_in_cuda_blocks_of_many_shapes(dtype, shape):
     x = (torch.randn(shape, device="cuda") * 4).round().to(dtype)
     x[..., 3], x[:, -1, 4], x[:, 7::9, 5] = -math.inf, math.inf, math.nan
-    assert torch.equal(ops.argmax(Guarded()(x, 3), 1), x.argmax(1))
+    check(Guarded()(x, 3), 1)
 
 
 @each_dtype()
